@@ -1,0 +1,5 @@
+import sys
+
+from rankstep.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,89 @@
+"""The import hook that `rankstep.pth` installs in every Python process.
+
+It may import only what the interpreter has loaded already, which is why the annotations are
+strings. The rest of rankstep loads when a program first imports vLLM's engine.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+WATCHED_PREFIX = "vllm.v1.engine"
+
+
+class _NotifyingLoader:
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        # Step aside, so that tracebacks and `inspect` meet the real loader.
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        notify(module)
+
+
+class _Finder:
+    def __init__(self) -> None:
+        # Other post-import hooks also ask every finder, so the question can come back here.
+        self._asking: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        if not name.startswith(WATCHED_PREFIX) or name in self._asking:
+            return None
+        self._asking.add(name)
+        try:
+            for finder in list(sys.meta_path):
+                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                if spec is not None:
+                    if hasattr(spec.loader, "exec_module"):
+                        spec.loader = _NotifyingLoader(spec.loader)  # type: ignore[assignment]
+                    return spec
+            return None
+        finally:
+            self._asking.discard(name)
+
+
+_FINDER = _Finder()
+
+
+def is_installed() -> bool:
+    return _FINDER in sys.meta_path
+
+
+def install() -> None:
+    """Start watching imports. A venv runs its `.pth` files twice, so this may be repeated."""
+    if not is_installed():
+        sys.meta_path.insert(0, _FINDER)
+
+
+def notify(module: "ModuleType") -> None:
+    """Patch a freshly imported module. A fault of ours fails the import only under `strict`."""
+    try:
+        from rankstep.activation import activate
+
+        activate(module)
+    except Exception as error:
+        # Read here as well, because the settings module may be what is broken.
+        mode = os.environ.get("RANKSTEP", "").strip() or os.environ.get("TLLM_RANKSTEP", "")
+        fault = f"rankstep: internal fault, so fixes may be missing: {error!r}"
+        if mode.strip().lower() == "strict":
+            raise SystemExit(f"{fault}; RANKSTEP=strict refuses to start") from None
+        if fault not in _faults_said and sys.stderr is not None:
+            _faults_said.add(fault)
+            print(fault, file=sys.stderr)
+
+
+_faults_said: "set[str]" = set()

@@ -1,0 +1,1 @@
+"""The `rankstep` command: one module for each subcommand."""

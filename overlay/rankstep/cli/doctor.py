@@ -1,0 +1,103 @@
+"""`rankstep doctor`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+import sys
+from dataclasses import asdict, replace
+from typing import Any
+
+from rankstep import __version__
+from rankstep.errors import ExitStatus
+from rankstep.exposure import Status, assess, find_package, find_trigger, plan_for_install
+from rankstep.fixes import FIXES
+from rankstep.hazards import HAZARDS, NOT_COVERED
+from rankstep.patching.settings import Settings, read_settings
+
+SUMMARY = "Say which hazards this install has, and which fixes apply."
+FORMAT = 1
+_NO_HOOK = "this Python did not run rankstep.pth"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    report = _examine(read_settings(FIXES))
+    print(json.dumps(report, indent=2) if options.json else "\n".join(_lines(report)))
+    return int(report["exit_status"])
+
+
+def _examine(settings: Settings) -> dict[str, Any]:
+    plan = plan_for_install(settings)
+    trigger = find_trigger()
+    if trigger is None:
+        plan = [replace(d, apply=False, reason=_NO_HOOK) if d.apply else d for d in plan]
+    exposures = assess(plan)
+    statuses = {exposure.status for exposure in exposures}
+    exit_status = ExitStatus.HOLDS
+    if Status.EXPOSED in statuses:
+        exit_status = ExitStatus.FAILS
+    elif Status.UNKNOWN in statuses:
+        exit_status = ExitStatus.INCONCLUSIVE
+    engines = {name: find_package(name) for name in ("vllm", "tensorrt_llm")}
+    return {
+        "format": FORMAT,
+        "rankstep": __version__,
+        "python": {"version": platform.python_version(), "path": sys.executable},
+        "mode": settings.mode.value,
+        "trigger": trigger,
+        "engines": {name: package and asdict(package) for name, package in engines.items()},
+        "hazards": [
+            {**asdict(e.hazard), "status": e.status.value, "reason": e.reason} for e in exposures
+        ],
+        "fixes": [
+            {
+                "name": d.fix.name,
+                "summary": d.fix.summary,
+                "need": d.need.value,
+                "applies": d.apply,
+                "reason": d.reason,
+            }
+            for d in plan
+        ],
+        "not_covered": NOT_COVERED,
+        "exit_status": int(exit_status),
+    }
+
+
+def _lines(report: dict[str, Any]) -> list[str]:
+    python, engines = report["python"], report["engines"]
+    lines = [
+        f"rankstep      {report['rankstep']}, mode {report['mode']}, "
+        + (f"loaded by its {report['trigger']}" if report["trigger"] else f"inactive: {_NO_HOOK}"),
+        f"Python        {python['version']} ({python['path']})",
+        f"vLLM          {_describe(engines['vllm'])}",
+        f"TensorRT-LLM  {_describe(engines['tensorrt_llm'])}",
+        "",
+    ]
+    if engines["vllm"] is None:
+        lines += [
+            "This Python has no vLLM, so there is nothing to fix. Install rankstep into the",
+            "environment that runs your engines, on every node. It knows these hazards:",
+            *(f"  {h.id:<14}{h.releases}: {h.symptom}" for h in HAZARDS),
+            "To see one hang and be cured without a GPU, run scripts/first-run in the checkout.",
+        ]
+    else:
+        lines.append("Hazards (MoE models with data parallelism)")
+        for hazard in report["hazards"]:
+            lines.append(f"  {hazard['id']:<14}{hazard['status']:<16}{hazard['reason']}")
+            lines.append(f"  {'':<14}symptom: {hazard['symptom']}")
+        lines += ["", "Fixes"]
+        for fix in report["fixes"]:
+            state, why = ("applies", "summary") if fix["applies"] else ("not applied", "reason")
+            lines.append(f"  {fix['name']:<14}{state:<16}{fix[why]}")
+    return [*lines, "", "Neither checked nor cured", *(f"  {gap}" for gap in NOT_COVERED)]
+
+
+def _describe(package: dict[str, str] | None) -> str:
+    return f"{package['version']} ({package['path']})" if package else "not installed"

@@ -1,0 +1,46 @@
+"""Parses the command line, and turns expected failures into one line and an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from rankstep import __version__
+from rankstep.cli import doctor, stress
+from rankstep.errors import ExitStatus, UsageError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(
+        prog="rankstep",
+        description="Find, cure and stress-test distributed deadlocks in an installed vLLM.",
+        epilog="Exit status: 0 holds; 1 a hang, a violation or an exposure; "
+        "2 bad usage or environment; 3 inconclusive.",
+    )
+    parser.add_argument("--version", action="version", version=f"rankstep {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{doctor,stress}")
+    doctor.configure(commands.add_parser("doctor", help=doctor.SUMMARY, description=doctor.SUMMARY))
+    stress.configure(commands.add_parser("stress", help=stress.SUMMARY, description=stress.SUMMARY))
+    try:
+        options = parser.parse_args(argv)
+        status: int = options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (UsageError, OSError) as error:
+        print(f"rankstep: {error}", file=sys.stderr)
+        return ExitStatus.BAD_USAGE
+    except KeyboardInterrupt:
+        return ExitStatus.INTERRUPTED
+    return status

@@ -1,0 +1,86 @@
+"""Which hazards this install has, and whether the overlay cures them. Imports no engine."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+from dataclasses import dataclass
+from enum import Enum
+
+from rankstep import boot
+from rankstep.fixes import FIXES
+from rankstep.hazards import HAZARDS, Hazard
+from rankstep.patching.fix import Need
+from rankstep.patching.plan import Decision, make_plan
+from rankstep.patching.settings import Settings
+from rankstep.patching.shapes import Source
+
+
+class Status(str, Enum):
+    CURED = "cured"
+    EXPOSED = "exposed"
+    FIXED_UPSTREAM = "fixed-upstream"
+    NOT_APPLICABLE = "not-applicable"
+    UNKNOWN = "unknown"
+
+
+_WITHOUT_FIX = {
+    Need.NEEDED: Status.EXPOSED,
+    Need.UNSUPPORTED: Status.EXPOSED,
+    Need.UNKNOWN: Status.UNKNOWN,
+    Need.FIXED_UPSTREAM: Status.FIXED_UPSTREAM,
+    Need.NOT_APPLICABLE: Status.NOT_APPLICABLE,
+}
+
+
+@dataclass(frozen=True)
+class Package:
+    version: str
+    path: str
+
+
+@dataclass(frozen=True)
+class Exposure:
+    hazard: Hazard
+    status: Status
+    reason: str
+
+
+def find_package(name: str) -> Package | None:
+    source = Source.installed(name)
+    if source is None:
+        return None
+    try:
+        version = importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        version = "(no version)"
+    return Package(version, str(source.folder))
+
+
+def find_trigger() -> str | None:
+    """What would load the overlay into a vLLM started by this Python."""
+    if boot.is_installed():
+        return "start-up hook"
+    plugins = importlib.metadata.entry_points(group="vllm.general_plugins").names
+    allowed = os.environ.get("VLLM_PLUGINS", "rankstep").split(",")
+    return "vLLM plugin" if "rankstep" in plugins and "rankstep" in allowed else None
+
+
+def plan_for_install(settings: Settings) -> list[Decision]:
+    source = Source.installed("vllm")
+    return make_plan(FIXES, source, settings) if source else []
+
+
+def assess(plan: list[Decision]) -> list[Exposure]:
+    by_fix = {decision.fix.name: decision for decision in plan}
+    return [_assess(h, [by_fix[name] for name in h.fixes]) for h in HAZARDS] if plan else []
+
+
+def _assess(hazard: Hazard, decisions: list[Decision]) -> Exposure:
+    if gaps := [decision for decision in decisions if decision.leaves_gap]:
+        return Exposure(hazard, _WITHOUT_FIX[gaps[0].need], gaps[0].reason)
+    if forced := [decision for decision in decisions if decision.need is Need.UNKNOWN]:
+        return Exposure(hazard, Status.UNKNOWN, forced[0].reason)
+    if applied := [decision.fix.name for decision in decisions if decision.apply]:
+        return Exposure(hazard, Status.CURED, f"by {' and '.join(applied)}")
+    return Exposure(hazard, _WITHOUT_FIX[decisions[0].need], decisions[0].reason)

@@ -1,0 +1,66 @@
+"""An engine announces a wave only after it has joined that wave itself.
+
+Symptom: after a pause, one rank waits in a dummy batch and another in `collective_rpc`.
+Cause: a stock engine wakes its peers without setting `engines_running`, so a pause or abort that
+follows can leave it idle while they step. Once the flag is set, it steps to the wave's closing
+all-reduce whatever arrives, and its pause cannot return earlier.
+Not needed from vLLM's two-phase pause on (https://github.com/vllm-project/vllm/pull/39366).
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from rankstep.fixes.vllm.waves import covers, judge
+from rankstep.patching.fix import Fix, Method, Wrap
+
+_MODULE = "vllm.v1.engine.core"
+_TO_COORDINATOR = -1
+
+
+def announce_wave(engine: Any) -> None:
+    engine.engines_running = True
+    message = sys.modules[_MODULE].EngineCoreOutputs(start_wave=engine.current_wave)
+    engine.output_queue.put_nowait((_TO_COORDINATOR, message))
+
+
+def _starts_own_waves(engine: Any) -> bool:
+    return bool(engine.has_coordinator) and covers(ANNOUNCE.name, engine.vllm_config)
+
+
+def _announce_after(handle_client_request: Method) -> Method:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = handle_client_request(self, *args, **kwargs)
+        # A paused scheduler does not count the requests that it holds back.
+        if (
+            not self.engines_running
+            and _starts_own_waves(self)
+            and self.scheduler.has_unfinished_requests()
+        ):
+            announce_wave(self)
+        return result
+
+    return wrapper
+
+
+def _never_from_an_old_wave(add_request: Method) -> Method:
+    # Upstream announces a request from an old wave; up to 0.18 it does so even while paused.
+    def wrapper(self: Any, request: Any, request_wave: int = 0) -> Any:
+        if _starts_own_waves(self):
+            request_wave = max(request_wave, self.current_wave)
+        return add_request(self, request, request_wave)
+
+    return wrapper
+
+
+ANNOUNCE = Fix(
+    name="announce",
+    summary="an engine that has work joins a wave, then announces it",
+    module=_MODULE,
+    wraps=(
+        Wrap("DPEngineCoreProc", "_handle_client_request", _announce_after),
+        Wrap("DPEngineCoreProc", "add_request", _never_from_an_old_wave),
+    ),
+    judge=judge,
+)

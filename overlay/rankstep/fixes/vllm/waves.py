@@ -1,0 +1,66 @@
+"""Where the two wave fixes apply: the code they lean on, and the deployments they cover."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rankstep.patching.fix import Finding, Need
+from rankstep.patching.ledger import LEDGER
+from rankstep.patching.shapes import Source
+
+# Written by ci/record_shapes.py: function -> fingerprint -> releases.
+KNOWN_SHAPES = Path(__file__).with_name("shapes.json")
+
+_CORE = "v1/engine/core.py"
+_CLIENT = "v1/engine/core_client.py"
+RELIED_ON = (
+    f"{_CORE}:DPEngineCoreProc._handle_client_request",
+    f"{_CORE}:DPEngineCoreProc._has_global_unfinished_reqs",
+    f"{_CORE}:DPEngineCoreProc.add_request",
+    f"{_CORE}:DPEngineCoreProc.resume_scheduler",
+    f"{_CORE}:DPEngineCoreProc.run_busy_loop",
+    f"{_CORE}:EngineCoreProc._process_input_queue",
+    f"{_CORE}:EngineCoreProc.has_work",
+    f"{_CORE}:EngineCoreProc.pause_scheduler",
+    f"{_CLIENT}:AsyncMPClient._send_input",
+    f"{_CLIENT}:DPAsyncMPClient.__init__",
+    f"{_CLIENT}:DPAsyncMPClient.add_request_async",
+    "v1/engine/coordinator.py:DPCoordinatorProc.process_input_socket",
+    "v1/core/sched/scheduler.py:Scheduler.get_num_unfinished_requests",
+)
+
+
+def judge(source: Source) -> Finding:
+    if "ignore_start_dp_wave" in source.attributes_used(RELIED_ON[0]):
+        return Finding(Need.FIXED_UPSTREAM, "this vLLM pauses by a vote of all ranks")
+    if source.defines(f"{_CORE}:EngineCoreProc") and not source.defines(
+        f"{_CORE}:EngineCoreProc.pause_scheduler"
+    ):
+        return _judge_without_engine_pause(source)
+    known = json.loads(KNOWN_SHAPES.read_text())
+    changed = [name for name in RELIED_ON if source.fingerprint(name) not in known[name]]
+    if changed:
+        names = ", ".join(name.partition(":")[2] for name in changed)
+        return Finding(Need.UNKNOWN, f"unknown code in {names}")
+    return Finding(Need.NEEDED, "this vLLM can wake some ranks without the others")
+
+
+def _judge_without_engine_pause(source: Source) -> Finding:
+    front_end_pause = "v1/engine/async_llm.py:AsyncLLM.pause_generation"
+    if not source.defines(front_end_pause):
+        return Finding(Need.NOT_APPLICABLE, "this vLLM cannot pause")
+    if "_pause_cond" in source.attributes_used(front_end_pause):
+        return Finding(Need.UNSUPPORTED, "this vLLM pauses in the front end; upgrade to 0.17+")
+    return Finding(Need.UNKNOWN, "unknown code in AsyncLLM.pause_generation")
+
+
+def covers(fix: str, vllm_config: Any) -> bool:
+    """Dense models have no waves. Elastic EP moves wave state between ranks, and is untested."""
+    if not vllm_config.model_config.is_moe:
+        return False
+    if vllm_config.parallel_config.enable_elastic_ep:
+        LEDGER.leave_out(fix, "elastic EP is on")
+        return False
+    return True

@@ -1,0 +1,45 @@
+"""What a fix declares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from rankstep.patching.shapes import Source
+
+Method = Callable[..., Any]
+
+
+class Need(str, Enum):
+    NEEDED = "needed"
+    FIXED_UPSTREAM = "fixed-upstream"
+    NOT_APPLICABLE = "not-applicable"
+    UNSUPPORTED = "unsupported"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Finding:
+    need: Need
+    reason: str
+
+
+@dataclass(frozen=True)
+class Wrap:
+    """`around` takes the upstream method and returns the one that stands in for it."""
+
+    owner: str
+    method: str
+    around: Callable[[Method], Method]
+
+
+@dataclass(frozen=True)
+class Fix:
+    name: str
+    summary: str
+    module: str
+    wraps: tuple[Wrap, ...]
+    judge: Callable[[Source], Finding]
+    needs: tuple[str, ...] = ()

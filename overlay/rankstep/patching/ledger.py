@@ -1,0 +1,61 @@
+"""What this process did about each fix, and how it says so. A forked child inherits it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from dataclasses import asdict, dataclass
+from enum import Enum
+from typing import Any
+
+from rankstep.patching.settings import Mode
+
+
+class State(str, Enum):
+    ARMED = "armed"  # Applies if this process imports the fix's module.
+    ACTIVE = "active"
+    LEFT_OUT = "left-out"
+
+
+@dataclass(frozen=True)
+class Entry:
+    state: State
+    reason: str
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.mode: Mode | None = None
+        self.entries: dict[str, Entry] = {}
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "pid": os.getpid(),
+            "mode": self.mode,
+            "fixes": {name: asdict(entry) for name, entry in self.entries.items()},
+        }
+
+    def leave_out(self, fix: str, reason: str) -> None:
+        """Record that a fix which was to be applied is not in force after all."""
+        entry = Entry(State.LEFT_OUT, reason)
+        if self.entries.get(fix) != entry or self.mode is Mode.STRICT:
+            self.entries[fix] = entry
+            self.report_gap(f"{fix} left out ({reason})")
+
+    def report_gap(self, message: str) -> None:
+        if self.mode is not Mode.STRICT:
+            say(message)
+            return
+        say(f"{message}; RANKSTEP=strict refuses to start")
+        # Not an Exception: vLLM only logs those when they come from a plugin.
+        raise SystemExit(1)
+
+
+def say(message: str) -> None:
+    # Not through `logging`: vLLM configures only its own logger, which would hide this line.
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sys.stderr.write(f"rankstep[{os.getpid()}]: {message}\n")
+
+
+LEDGER = Ledger()

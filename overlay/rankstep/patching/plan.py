@@ -1,0 +1,47 @@
+"""Decides which fixes to apply. The overlay and `doctor` share this, so they cannot disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rankstep.patching.fix import Finding, Fix, Need
+from rankstep.patching.settings import Mode, Settings
+from rankstep.patching.shapes import Source, UnreadableSource
+
+
+@dataclass(frozen=True)
+class Decision:
+    fix: Fix
+    need: Need
+    apply: bool
+    reason: str
+
+    @property
+    def leaves_gap(self) -> bool:
+        return not self.apply and self.need not in (Need.FIXED_UPSTREAM, Need.NOT_APPLICABLE)
+
+
+def make_plan(fixes: Sequence[Fix], source: Source, settings: Settings) -> list[Decision]:
+    return [_decide(fix, _judge(fix, source), settings) for fix in fixes]
+
+
+def _judge(fix: Fix, source: Source) -> Finding:
+    try:
+        return fix.judge(source)
+    except UnreadableSource as error:
+        return Finding(Need.UNKNOWN, f"unknown code: {error}")
+
+
+def _decide(fix: Fix, finding: Finding, settings: Settings) -> Decision:
+    need, reason = finding.need, finding.reason
+    forced = need is Need.UNKNOWN and settings.mode is Mode.FORCE
+    if need is Need.UNKNOWN and not forced:
+        return Decision(fix, need, False, f"{reason}; RANKSTEP=force would patch it anyway")
+    if need is not Need.NEEDED and not forced:
+        return Decision(fix, need, False, reason)
+    if not settings.mode.applies_fixes:
+        return Decision(fix, need, False, f"RANKSTEP={settings.mode.value}")
+    if fix.name in settings.skip:
+        return Decision(fix, need, False, "RANKSTEP_SKIP")
+    return Decision(fix, need, True, f"forced onto {reason}" if forced else reason)

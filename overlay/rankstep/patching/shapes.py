@@ -1,0 +1,84 @@
+"""Fingerprints of upstream functions, read from source files without importing them."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import importlib.util
+from pathlib import Path
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_WITHOUT_EFFECT = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
+
+
+class UnreadableSource(Exception):
+    pass
+
+
+class Source:
+    """The files of one package. A function is named `path/in/package.py:Class.method`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._trees: dict[str, ast.Module] = {}
+
+    @classmethod
+    def installed(cls, package: str) -> Source | None:
+        spec = importlib.util.find_spec(package)
+        # A bare folder of that name, such as a checkout, is found too, but has no origin.
+        return cls(Path(spec.origin).parent) if spec and spec.origin else None
+
+    def fingerprint(self, function: str) -> str | None:
+        """Equal for the same logic, whatever the layout, comments, annotations or log lines."""
+        node = self._find(function)
+        return hashlib.sha256(_outline(node).encode()).hexdigest()[:16] if node else None
+
+    def defines(self, function: str) -> bool:
+        return self._find(function) is not None
+
+    def attributes_used(self, function: str) -> set[str]:
+        node = self._find(function)
+        return {n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute)} if node else set()
+
+    def _find(self, function: str) -> ast.AST | None:
+        file, _, qualified_name = function.partition(":")
+        node: ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef = self._tree(file)
+        for name in qualified_name.split("."):
+            matches = [
+                child
+                for child in node.body
+                if isinstance(child, (ast.ClassDef, *_FUNCTIONS)) and child.name == name
+            ]
+            if not matches:
+                return None
+            node = matches[-1]
+        return node
+
+    def _tree(self, file: str) -> ast.Module:
+        if file not in self._trees:
+            try:
+                self._trees[file] = ast.parse((self.folder / file).read_bytes())
+            except (OSError, SyntaxError, ValueError) as error:
+                raise UnreadableSource(f"cannot read {file} ({type(error).__name__})") from error
+        return self._trees[file]
+
+
+def _outline(node: object) -> str:
+    # `ast.dump` changes between Python versions, which add fields that are empty for old syntax.
+    if isinstance(node, list):
+        return "[" + ",".join(_outline(item) for item in node if not _is_remark(item)) + "]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    fields = ",".join(
+        f"{name}={_outline(value)}"
+        for name, value in ast.iter_fields(node)
+        if name not in _WITHOUT_EFFECT and value is not None and value != []
+    )
+    return f"{type(node).__name__}({fields})"
+
+
+def _is_remark(node: object) -> bool:
+    match node:
+        case ast.Expr(ast.Constant()) | ast.Expr(ast.Call(ast.Attribute(ast.Name("logger")))):
+            return True
+    return False

@@ -1,0 +1,18 @@
+"""vLLM's `general_plugins` entry point: the trigger where no `.pth` file is read, and an audit."""
+
+from __future__ import annotations
+
+import sys
+
+from rankstep import activation, boot
+
+
+def register() -> None:
+    boot.install()
+    # In name order, `core` comes before `core_client`, whose fix needs the one in `core`.
+    for name in sorted(sys.modules):
+        if name.startswith(boot.WATCHED_PREFIX):
+            module = sys.modules[name]
+            if not getattr(module.__spec__, "_initializing", False):
+                boot.notify(module)
+    activation.audit()

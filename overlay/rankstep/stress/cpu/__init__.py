@@ -1,0 +1,1 @@
+"""Real vLLM engines on the CPU. Only the device worker is ours."""

@@ -1,0 +1,111 @@
+"""The harness's side of a CPU cluster: starts it, looks into it, and leaves nothing of it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rankstep.stress.cpu import probe
+from rankstep.stress.cpu.environment import prepare
+from rankstep.stress.options import Options
+
+_EXCEPTION_LINE = re.compile(r"(?:^|\] |\) )([A-Za-z_][\w.]*(?:Error|Exception)\b(?::.*)?)$")
+
+
+class Cluster:
+    def __init__(self, folder: Path, arm: str, options: Options) -> None:
+        self.log = folder / "vllm.log"
+        self._scratch = folder / "scratch"
+        self._scratch.mkdir(mode=0o700)
+        brief = {"arm": arm, "options": asdict(options), "harness": os.getpid()}
+        with self.log.open("ab") as log:
+            self._driver = subprocess.Popen(
+                [sys.executable, "-m", "rankstep.stress.cpu.driver", json.dumps(brief)],
+                cwd=self._scratch,
+                env=prepare(self._scratch, arm, options),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                bufsize=0,
+                start_new_session=True,
+            )
+
+    def run(self, scenario: str, history: Path) -> None:
+        assert self._driver.stdin is not None
+        order = json.dumps({"scenario": scenario, "history": str(history)})
+        # A driver that has died is reported by whoever asks `alive`.
+        with contextlib.suppress(BrokenPipeError):
+            self._driver.stdin.write(f"{order}\n".encode())
+
+    def alive(self) -> bool:
+        # Not reaped before `close`, so that the group's id cannot pass to another process.
+        return os.waitid(os.P_PID, self._driver.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+
+    def cause_of_death(self) -> str:
+        return f"{first_error(self.log.read_text(errors='replace'))} (see {self.log})"
+
+    def dump_stacks(self, processes: list[dict[str, Any]], path: Path) -> dict[int, str]:
+        """Write every process's stacks to `path`, and return the engines' by rank."""
+        members = {process.pid for process in self._members()}
+        stacks = probe.collect_stacks(self._scratch, members & {p["pid"] for p in processes})
+        with path.open("w") as file:
+            for process in processes:
+                rank = f" of rank {process['rank']}" if "rank" in process else ""
+                file.write(f"== {process['role']}{rank}\n{stacks.get(process['pid'], '')}\n")
+        return {p["rank"]: stacks.get(p["pid"], "") for p in processes if p["role"] == "engine"}
+
+    def close(self) -> None:
+        # A second Ctrl-C waits until this is done.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        try:
+            self._end_processes()
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _end_processes(self) -> None:
+        deadline = time.monotonic() + 10
+        while (members := self._members()) and time.monotonic() < deadline:
+            for process in members:
+                with contextlib.suppress(psutil.Error):
+                    # Python's trackers outlive the rest to remove their shared memory, then exit.
+                    if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
+                        process.kill()
+            time.sleep(0.05)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._driver.pid, signal.SIGKILL)
+        self._driver.communicate()
+
+    def _members(self) -> list[psutil.Process]:
+        members = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                ours = os.getpgid(process.pid) == self._driver.pid
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                    members.append(process)
+        return members
+
+
+def first_error(log: str) -> str:
+    """The exception of the log's first traceback. Later ones are mostly its consequences."""
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    traceback_seen = False
+    for line in lines:
+        traceback_seen |= "Traceback (most recent call last)" in line and "WARNING" not in line
+        if "RANKSTEP=strict refuses" in line:
+            return line
+        if traceback_seen and (match := _EXCEPTION_LINE.search(line)):
+            return match[1]
+    return lines[-1] if lines else "it left no message"

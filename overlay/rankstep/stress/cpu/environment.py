@@ -1,0 +1,91 @@
+"""The files and variables that turn a plain vLLM install into the CPU cluster."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from rankstep import boot
+from rankstep.patching.settings import read_mode
+from rankstep.stress import model
+from rankstep.stress.options import OVERLAY, Options
+
+ARCHITECTURE = "RankstepMoeForCausalLM"
+MODEL_FOLDER = "model"
+CONTROL_VARIABLE = "RANKSTEP_STRESS_CONTROL"
+MAX_MODEL_LENGTH = 256
+MAX_SEQUENCES = 32
+BLOCK_SIZE = 16
+
+_PLATFORM_PLUGIN = "rankstep_cpu"
+# These describe some other group, or would hide the log or the platform plugin.
+_FOREIGN_PREFIXES = ("VLLM_DP_", "VLLM_ELASTIC_EP_", "VLLM_PORT", "VLLM_LOGGING_", "PYTHONSAFEPATH")
+_FIXED = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_COLOR": "0",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "VLLM_MQ_MAX_CHUNK_BYTES_MB": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    # Relative to the scratch folder, whose full path may be too long for a Unix socket.
+    "VLLM_RPC_BASE_PATH": ".",
+}
+
+
+def prepare(scratch: Path, arm: str, options: Options) -> dict[str, str]:
+    """Fill `scratch`, the cluster's working directory, and return the cluster's environment."""
+    _write_model(scratch / MODEL_FOLDER, options.dp)
+    _write_platform_plugin(scratch)
+    mode = read_mode()
+    overlay_mode = mode.value if mode.applies_fixes else "on"
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN_PREFIXES)}
+    if search_path := inherited.get("PYTHONPATH"):
+        folders = search_path.split(os.pathsep)
+        inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders))
+    return {
+        **inherited,
+        **_FIXED,
+        **dict.fromkeys(("TMPDIR", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
+        "RANKSTEP": overlay_mode if arm == OVERLAY else "off",
+        CONTROL_VARIABLE: arm,
+        "VLLM_PLUGINS": _PLATFORM_PLUGIN + ("" if boot.is_installed() else ",rankstep"),
+        "VLLM_WORKER_MULTIPROC_METHOD": options.start_method,
+    }
+
+
+def _write_model(folder: Path, dp: int) -> None:
+    config = {
+        "architectures": [ARCHITECTURE],
+        "model_type": "qwen3_moe",
+        "hidden_size": model.HIDDEN,
+        "max_position_embeddings": MAX_MODEL_LENGTH,
+        "num_attention_heads": 1,
+        "num_experts": model.EXPERTS_PER_RANK * dp,
+        "num_experts_per_tok": dp,
+        "num_hidden_layers": 1,
+        "num_key_value_heads": 1,
+        "vocab_size": model.VOCABULARY,
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _write_platform_plugin(scratch: Path) -> None:
+    # Declared here, not in rankstep's own metadata, so that no other vLLM can ever find it.
+    # `python -m` puts the working directory on the path, and spawned children inherit that.
+    metadata = scratch / f"{_PLATFORM_PLUGIN}-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Name: {_PLATFORM_PLUGIN}\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(
+        f"[vllm.platform_plugins]\n{_PLATFORM_PLUGIN} = {__name__}:platform_class\n"
+    )
+
+
+def platform_class() -> str:
+    return "rankstep.stress.cpu.platform.HarnessPlatform"

@@ -1,0 +1,63 @@
+"""One rank's part of the expert-parallel MoE that `stress.model` describes, in torch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankstep.stress import model
+from rankstep.stress.model import HIDDEN, PRIME
+
+
+class ExpertShard:
+    """Forwards and updates use two groups, so that a mismatch blocks, as it does under NCCL."""
+
+    def __init__(self, forward_group: Any, update_group: Any, max_tokens: int) -> None:
+        self._forward_group = forward_group
+        self._update_group = update_group
+        self._rank: int = forward_group.rank()
+        self._ranks: int = forward_group.size()
+        self._max_tokens = max_tokens
+        self._router = torch.tensor(model.ROUTER).T
+        self._head = torch.tensor(model.HEAD).T
+        self.experts = torch.tensor(model.experts(0, self._rank))
+
+    def forward(self, hidden: torch.Tensor) -> list[int]:
+        """One token for each row of `hidden`. Every rank must call it, with no rows if idle."""
+        padded = torch.zeros(self._max_tokens, HIDDEN, dtype=torch.int64)
+        padded[: len(hidden)] = hidden
+        batches = [torch.empty_like(padded) for _ in range(self._ranks)]
+        dist.all_gather(batches, padded, group=self._forward_group)
+
+        tokens = torch.cat(batches)
+        chosen = (tokens @ self._router % PRIME).argmax(dim=1)
+        outputs = (self.experts[chosen] * tokens[:, None, :]).sum(dim=2) % PRIME
+        combined = outputs * outputs
+        dist.all_reduce(combined, group=self._forward_group)
+
+        own = combined.view(self._ranks, self._max_tokens, HIDDEN)[self._rank, : len(hidden)]
+        sampled: list[int] = ((own % PRIME) @ self._head % PRIME).argmax(dim=1).tolist()
+        return sampled
+
+    def update(self, version: int) -> None:
+        """Rank 0 plays the trainer. Summing its weights with zeros makes every rank wait."""
+        weights = torch.zeros(self._ranks, *self.experts.shape, dtype=torch.int64)
+        if self._rank == 0:
+            weights = torch.tensor([model.experts(version, rank) for rank in range(self._ranks)])
+        dist.all_reduce(weights, group=self._update_group)
+        self.experts = weights[self._rank]
+
+
+class ModelInterface(torch.nn.Module):
+    """vLLM's registry reads these signatures to learn that the model generates text."""
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        raise NotImplementedError("the harness's worker runs ExpertShard")
+
+    def embed_input_ids(self, input_ids: torch.Tensor) -> None: ...
+
+    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor) -> None: ...
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> None: ...

@@ -1,0 +1,118 @@
+"""The device worker of the CPU cluster."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from vllm.v1.kv_cache_interface import FullAttentionSpec
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker import worker_base
+
+from rankstep.stress import model
+from rankstep.stress.cpu.batch import Batch
+from rankstep.stress.cpu.environment import BLOCK_SIZE, MAX_MODEL_LENGTH, MAX_SEQUENCES
+from rankstep.stress.cpu.moe import ExpertShard
+from rankstep.stress.history import Writer
+
+_OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
+# Room for every sequence at full length, and vLLM's null block.
+_BLOCKS = MAX_SEQUENCES * MAX_MODEL_LENGTH // BLOCK_SIZE + 1
+
+
+class HarnessWorker(worker_base.WorkerBase):  # type: ignore[misc]
+    def init_device(self) -> None:
+        parallel = self.parallel_config
+        self.device = torch.device("cpu")
+        self._dp_rank: int = parallel.data_parallel_rank
+        self._history = Writer(Path(os.devnull))
+        self._sampled: Any = None
+        dist.init_process_group(
+            "gloo",
+            init_method=f"tcp://127.0.0.1:{parallel.get_next_dp_init_port()}",
+            rank=self._dp_rank,
+            world_size=parallel.data_parallel_size,
+        )
+
+    def load_model(self, **_: Any) -> None:
+        self._shard = ExpertShard(dist.group.WORLD, dist.new_group(), MAX_SEQUENCES)
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        spec = FullAttentionSpec(
+            block_size=BLOCK_SIZE, num_kv_heads=1, head_size=model.HIDDEN, dtype=torch.float32
+        )
+        return {"layers.0.attention": spec}
+
+    def determine_available_memory(self) -> int:
+        [spec] = self.get_kv_cache_spec().values()
+        return int(_BLOCKS * spec.page_size_bytes)
+
+    def initialize_cache(self, *_: Any) -> None:
+        """0.17 calls this too, with what `initialize_from_config` has said already."""
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        self._batch = Batch(kv_cache_config.num_blocks)
+
+    def compile_or_warm_up_model(self) -> Any:
+        self.execute_dummy_batch()
+        times = getattr(worker_base, "CompilationTimes", None)
+        return times(0.0, 0.0) if times else 0.0
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def reset_encoder_cache(self) -> None:
+        """The model has no encoder."""
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        self._batch.follow(scheduler_output)
+        counts = scheduler_output.num_scheduled_tokens
+        # As on a GPU, a step without tokens joins no collective; the engine runs a dummy batch.
+        if not counts:
+            return _output({})
+        with self._history.inside(self._dp_rank, "forward"):
+            hidden = torch.stack([self._batch.attend(*item) for item in counts.items()])
+            tokens = zip(counts, self._shard.forward(hidden), strict=True)
+        self._sampled = _output({name: self._batch.accept(name, token) for name, token in tokens})
+        return None
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        sampled, self._sampled = self._sampled, None
+        return sampled
+
+    def execute_dummy_batch(self) -> None:
+        with self._history.inside(self._dp_rank, "dummy"):
+            self._shard.forward(torch.zeros(0, model.HIDDEN, dtype=torch.int64))
+
+    # The harness calls the rest through `collective_rpc`.
+
+    def begin_scenario(self, history: str) -> None:
+        self._history.close()
+        self._history = Writer(Path(history))
+        self._shard.experts = torch.tensor(model.experts(0, self._dp_rank))
+
+    def load_version(self, version: int) -> None:
+        with self._history.inside(self._dp_rank, "update", version=version):
+            self._shard.update(version)
+
+    def wait_while_exists(self, latch: str) -> None:
+        with self._history.inside(self._dp_rank, "gate"):
+            while os.path.exists(latch):
+                time.sleep(0.002)
+
+    def process_ids(self) -> tuple[int, int]:
+        return os.getppid(), os.getpid()
+
+
+def _output(tokens: dict[str, list[int]]) -> Any:
+    fields = {
+        "req_ids": list(tokens),
+        "req_id_to_index": {name: index for index, name in enumerate(tokens)},
+        "sampled_token_ids": list(tokens.values()),
+    }
+    return ModelRunnerOutput(**{k: v for k, v in fields.items() if k in _OUTPUT_FIELDS})

@@ -1,0 +1,104 @@
+"""Live progress on standard error, and the closing table on standard output."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from rankstep.stress.options import OVERLAY
+from rankstep.stress.run_folder import EVIDENCE, RunFolder
+from rankstep.stress.verdict import Result, Verdict
+
+_PLAIN_LINE_SECONDS = 10
+_STYLES = {
+    Verdict.HOLDS: "green",
+    Verdict.HANG: "bold red",
+    Verdict.VIOLATION: "bold red",
+    Verdict.INCONCLUSIVE: "yellow",
+}
+
+
+class Display:
+    """A bar on a terminal; elsewhere a line now and then."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._task = progress.add_task("")
+        self._subject = ""
+        self._printed_at = 0.0
+
+    def starting(self, arm: str, dp: int, vllm: object) -> None:
+        self._show(arm, f"starting vLLM {vllm} with {dp} ranks on the CPU", 0, None)
+
+    def running(self, arm: str, scenario: str, cycles: int, planned: int | None) -> None:
+        total = f" of {planned}" if planned else ""
+        self._show(f"{arm} {scenario}", f"{cycles}{total} cycles done", cycles, planned)
+
+    def finished(self, result: Result) -> None:
+        failed = result.verdict is Verdict.HANG
+        when = f"in cycle {result.cycles + 1}" if failed else f"after {result.cycles} cycles"
+        headline = f"{result.arm} {result.scenario}: {result.verdict.value} {when}"
+        self._progress.console.print(Text(headline, _STYLES[result.verdict]))
+        for finding in result.findings:
+            self._progress.console.print(Text(f"    {finding}"))
+
+    def _show(self, subject: str, state: str, done: int, total: int | None) -> None:
+        line = f"{subject}: {state}"
+        changed, self._subject = subject != self._subject, subject
+        if not self._progress.disable:
+            if changed:
+                self._progress.remove_task(self._task)
+                self._task = self._progress.add_task(line, total=total)
+            self._progress.update(self._task, description=line, completed=done)
+        elif changed or time.monotonic() - self._printed_at >= _PLAIN_LINE_SECONDS:
+            self._printed_at = time.monotonic()
+            self._progress.console.print(Text(line))
+
+
+@contextmanager
+def progress_display() -> Iterator[Display]:
+    console = Console(stderr=True, soft_wrap=True)
+    description = TextColumn("{task.description}", markup=False)
+    columns = (SpinnerColumn(), description, BarColumn(20), TimeElapsedColumn())
+    live = sys.stderr.isatty() and console.is_interactive
+    progress = Progress(*columns, console=console, transient=True, disable=not live)
+    if live:
+        with progress:
+            yield Display(progress)
+    else:
+        yield Display(progress)
+
+
+def print_results(folder: RunFolder) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("scenario", "arm", "verdict"):
+        table.add_column(heading, no_wrap=True)
+    for heading in ("cycles", "races", "requests", "tokens"):
+        table.add_column(heading, justify="right")
+    order = folder.options.scenarios
+    for result in sorted(folder.results, key=lambda result: order.index(result.scenario)):
+        counts = (sum(result.races.values()), sum(result.requests.values()), result.tokens_checked)
+        verdict = Text(result.verdict.value, _STYLES[result.verdict])
+        table.add_row(result.scenario, result.arm, verdict, *map(str, (result.cycles, *counts)))
+    console = Console()
+    console.print(table)
+    lines = [
+        f"{result.arm} {result.scenario}: {'; '.join(result.findings[: folder.options.dp + 1])}"
+        for result in folder.results
+        if result.findings
+    ]
+    lines.append(f"Ran: vLLM {folder.environment['vllm']}, {folder.options.dp} ranks; {EVIDENCE}")
+    if overlay := [result for result in folder.results if result.arm == OVERLAY]:
+        fixes = ", ".join(overlay[0].fixes) or "none; `rankstep doctor` says why"
+        lines.append(f"Fixes active in the overlay: {fixes}")
+    lines += [f"Run folder: {folder.path}", f"Result: {folder.conclusion}"]
+    for line in lines:
+        console.print(Text(line), soft_wrap=True)

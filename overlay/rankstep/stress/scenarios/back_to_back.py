@@ -1,0 +1,42 @@
+"""A resume and a pause that reach a rank in one burst, while it holds a kept request."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+
+from rankstep.stress.gates import Sightings, rank_busy
+from rankstep.stress.group import Group, eventually
+from rankstep.stress.scenarios.pause_rpc import STRAY_START_SECONDS, pause_before_start
+from rankstep.stress.scenarios.scenario import Scenario
+
+RESUME_AND_PAUSE_AT_ONCE = "resume-and-pause-at-once"
+# For the busy engine's input thread to queue two messages. What the rank does next shows if it did.
+_DELIVERY_SECONDS = 0.1
+
+
+async def _cycle(group: Group, rng: random.Random) -> None:
+    rank = rng.randrange(group.dp)
+    # A request sent during the pause would hang stock by pause-rpc first, so one is kept instead.
+    await pause_before_start(group, rank, "keep", max_tokens=64)
+    with Sightings(group) as seen:
+        async with rank_busy(group, rank):
+            calls = asyncio.gather(group.resume(), group.pause("keep"))
+            await asyncio.sleep(_DELIVERY_SECONDS)
+        answered = await eventually(lambda: calls.done() or seen.on(rank) - {"gate"})
+        # A rank that had handled the resume alone would have run the kept request.
+        if answered and group.open_requests and "forward" not in seen.on(rank):
+            group.reached(RESUME_AND_PAUSE_AT_ONCE)
+        await calls
+        await eventually(lambda: seen.on_peers_of(rank), STRAY_START_SECONDS)
+    await group.update()
+    await group.resume()
+
+
+BACK_TO_BACK = Scenario(
+    name="back-to-back",
+    summary="resume and pause reach a busy rank together, then the weights are updated",
+    races=(RESUME_AND_PAUSE_AT_ONCE,),
+    default_cycles=3,
+    cycle=_cycle,
+)

@@ -1,0 +1,66 @@
+"""A START_DP_WAVE that arrives after the pause, in both of the orders that bring one about."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+
+from rankstep.stress.gates import Sightings, confirm_paused, coordinator_held
+from rankstep.stress.group import Group, eventually
+from rankstep.stress.scenarios.scenario import Scenario
+
+REQUEST_WHILE_PAUSED = "request-while-paused"
+PAUSE_BEFORE_START = "pause-before-start"
+# A START crosses the coordinator in about a millisecond. A sound fix sends none to wait for.
+STRAY_START_SECONDS = 0.5
+
+
+async def _cycle(group: Group, rng: random.Random) -> None:
+    rank = rng.randrange(group.dp)
+    await _request_while_paused(group, rank)
+    await group.update()
+    await group.resume()
+    await pause_before_start(group, rank, rng.choice(["abort", "wait", "keep"]))
+    await group.update()
+    await group.resume()
+
+
+async def _request_while_paused(group: Group, rank: int) -> None:
+    await group.settle()
+    await group.pause("keep")
+    idle = await eventually(group.believed_idle)
+    with Sightings(group) as seen:
+        async with coordinator_held(group):
+            request = group.submit(rank)
+            if (
+                await eventually(lambda: group.was_sent(request))
+                and await confirm_paused(group, [rank])
+                and idle
+                and not seen.on(rank)
+            ):
+                group.reached(REQUEST_WHILE_PAUSED)
+        await eventually(lambda: seen.on_peers_of(rank), STRAY_START_SECONDS)
+
+
+async def pause_before_start(group: Group, rank: int, mode: str, max_tokens: int = 8) -> None:
+    """Pause while `rank` is in a request's first forward and its peers have not been woken."""
+    await group.settle()
+    peers = [peer for peer in range(group.dp) if peer != rank]
+    with Sightings(group) as seen:
+        async with coordinator_held(group):
+            group.submit(rank, max_tokens=max_tokens)
+            alone = await eventually(lambda: "forward" in seen.on(rank))
+            alone = alone and not seen.on_peers_of(rank)
+            pause = asyncio.create_task(group.pause(mode))
+            if await confirm_paused(group, peers) and alone:
+                group.reached(PAUSE_BEFORE_START)
+    await pause
+
+
+PAUSE_RPC = Scenario(
+    name="pause-rpc",
+    summary="a request meets a pause, the wake-up comes late, then the weights are updated",
+    races=(REQUEST_WHILE_PAUSED, PAUSE_BEFORE_START),
+    default_cycles=3,
+    cycle=_cycle,
+)

@@ -1,0 +1,118 @@
+#!/usr/bin/env python3
+"""Build a virtual environment that runs one official vLLM wheel without a GPU.
+
+The wheel goes in unchanged. Only its GPU-side dependencies are left out, and one torch
+serves every release. Prints the environment's Python; a finished environment is reused.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+TORCH = "torch==2.13.0"
+GPU_SIDE = re.compile(
+    r"(torch|nvidia-|flashinfer|cuda-|ray\b|numba|tilelang|apache-tvm-ffi|quack-kernels"
+    r"|fastsafetensors|tokenspeed|humming|instanttensor|pynvvideocodec|nvtx)",
+    re.IGNORECASE,
+)
+PIP_TO_UV = {"index-url": "--default-index", "find-links": "--find-links"}
+
+
+def environments_folder() -> Path:
+    return Path(os.environ.get("RANKSTEP_ENVS") or CHECKOUT / ".envs").resolve()
+
+
+def run(*command: str | Path) -> None:
+    # Standard output is kept for the one path that callers read.
+    subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
+
+
+def read(*command: str | Path) -> str:
+    return subprocess.check_output([str(word) for word in command], text=True)
+
+
+def bootstrap_uv() -> Path:
+    """Return the `bin` folder of a small environment that holds pip and uv."""
+    tools = environments_folder() / "uv" / "bin"
+    if not (tools / "uv").exists():
+        run(sys.executable, "-m", "venv", "--clear", tools.parent)
+        run(tools / "python", "-m", "pip", "install", "--quiet", "--quiet", "uv")
+    return tools
+
+
+def index_options(tools: Path) -> list[str]:
+    """uv ignores pip's settings, so hand it the index and wheel folders that pip uses."""
+    settings = {}
+    # Sorted backwards so that `:env:` lines, which win in pip, come last.
+    for line in sorted(read(tools / "python", "-m", "pip", "config", "list").splitlines())[::-1]:
+        key, _, value = line.partition("=")
+        settings[key.rpartition(".")[2]] = ast.literal_eval(value)
+    return [
+        word
+        for name, option in PIP_TO_UV.items()
+        for value in settings.get(name, "").split()
+        for word in (option, value)
+    ]
+
+
+def install(python: Path, *arguments: str) -> None:
+    tools = bootstrap_uv()
+    options = ["--quiet", "--python", str(python), *index_options(tools)]
+    run(tools / "uv", "pip", "install", *options, *arguments)
+
+
+def cpu_side_requirements(python: Path) -> list[str]:
+    listing = "import importlib.metadata as m; print(*m.requires('vllm'), sep='\\n')"
+    return [
+        line
+        for line in read(python, "-c", listing).splitlines()
+        if "extra ==" not in line and not GPU_SIDE.match(line)
+    ]
+
+
+def make_vllm_environment(release: str) -> Path:
+    folder = environments_folder() / f"vllm-{release}"
+    python = folder / "bin" / "python"
+    recipe = hashlib.sha256(f"{TORCH} {GPU_SIDE.pattern} {sys.version}".encode()).hexdigest()
+    stamp = folder / "recipe"
+    if not (stamp.exists() and stamp.read_text() == recipe):
+        print(f"Installing vLLM {release} into {folder}", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)
+        run(sys.executable, "-m", "venv", "--without-pip", folder)
+        install(python, "--no-deps", f"vllm=={release}")
+        install(python, TORCH, *cpu_side_requirements(python))
+        stamp.write_text(recipe)
+    return python
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("release", help="a vLLM release, such as 0.20.2")
+    parser.add_argument("--extras", default="stress", help="rankstep's extras (default: stress)")
+    parser.add_argument("--editable", action="store_true", help="install rankstep as editable")
+    options = parser.parse_args()
+    if not re.fullmatch(r"\d[\w.]*", options.release):
+        parser.error(f"{options.release!r} is not a release number")
+    try:
+        python = make_vllm_environment(options.release)
+        editable = ["--editable"] if options.editable else []
+        project = f"{CHECKOUT}[{options.extras}]"
+        install(python, "--reinstall-package", "rankstep", *editable, project)
+    except subprocess.CalledProcessError as error:
+        print(f"make_env: {Path(error.cmd[0]).name} failed; its message is above", file=sys.stderr)
+        return 2
+    print(python)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
