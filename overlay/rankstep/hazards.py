@@ -19,7 +19,7 @@ HAZARDS = (
     Hazard(
         id="pause-rpc",
         symptom="collective_rpc hangs after pause_generation, or the pause itself does",
-        cause="the front end wakes the peers of a rank that is paused and will not step",
+        cause="the front end wakes paused ranks, and the wake-up races with the RPC to each",
         releases="vLLM 0.17-0.20",
         upstream=(
             "https://github.com/vllm-project/vllm/issues/36594",

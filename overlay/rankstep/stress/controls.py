@@ -7,6 +7,7 @@ works from one that nearly does.
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,17 +44,34 @@ def _announce_on_add_only(add_request: Method) -> Method:
     return wrapper
 
 
-def _engine_patch(name: str, method: str, around: Any) -> Fix:
-    return replace(ANNOUNCE, name=name, wraps=(Wrap("DPEngineCoreProc", method, around),))
+class _MuteSocket:
+    async def send(self, message: bytes) -> None:
+        pass
+
+
+def _never_send_first_req(init: Method) -> Method:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        self.first_req_send_socket = _MuteSocket()
+
+    return wrapper
+
+
+def _in_engine(method: str, around: Callable[[Method], Method]) -> Fix:
+    return replace(ANNOUNCE, name="control", wraps=(Wrap("DPEngineCoreProc", method, around),))
+
+
+def _in_client(method: str, around: Callable[[Method], Method]) -> Fix:
+    return replace(NO_FIRST_REQ, name="control", wraps=(Wrap("DPAsyncMPClient", method, around),))
 
 
 CONTROLS = {
     "ignore-start": Control(
         "a paused rank ignores START_DP_WAVE (vllm-project/vllm#36594); pause-rpc hangs it",
-        (_engine_patch("ignore-start", "_handle_client_request", _ignore_start_while_paused),),
+        (_in_engine("_handle_client_request", _ignore_start_while_paused),),
     ),
     "wake-on-add": Control(
         "only add_request announces a wave (vllm-project/vllm#38761); back-to-back hangs it",
-        (_engine_patch("wake-on-add", "add_request", _announce_on_add_only), NO_FIRST_REQ),
+        (_in_engine("add_request", _announce_on_add_only), _in_client("__init__", _never_send_first_req)),
     ),
 }

@@ -8,20 +8,23 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
 from rankstep.stress.group import Group, eventually
 from rankstep.stress.history import Reader
 
+# For a busy engine's input thread to queue what was sent. What the rank does next shows if it did.
+_DELIVERY_SECONDS = 0.1
+
 
 class Sightings:
-    """The places that each rank's worker has entered since this object was made."""
+    """The collectives that each rank's worker has entered since this object was made, in order."""
 
     def __init__(self, group: Group) -> None:
         self._reader = Reader(group.history_path, from_now=True)
-        self._places: dict[int, set[str]] = {rank: set() for rank in range(group.dp)}
+        self._places: dict[int, list[str]] = {rank: [] for rank in range(group.dp)}
 
     def __enter__(self) -> Sightings:
         return self
@@ -29,42 +32,42 @@ class Sightings:
     def __exit__(self, *_: object) -> None:
         self._reader.close()
 
-    def on(self, rank: int) -> set[str]:
+    def on(self, rank: int) -> list[str]:
         for event in self._reader.new_events():
-            if event["kind"] == "enter":
-                self._places[event["rank"]].add(event["place"])
+            if event["kind"] == "enter" and event["place"] != "gate":
+                self._places[event["rank"]].append(event["place"])
         return self._places[rank]
 
-    def on_peers_of(self, rank: int) -> set[str]:
-        return {place for peer in self._places if peer != rank for place in self.on(peer)}
+    def on_peers_of(self, rank: int) -> list[str]:
+        return [place for peer in self._places if peer != rank for place in self.on(peer)]
 
 
 @asynccontextmanager
-async def coordinator_held(group: Group) -> AsyncIterator[None]:
-    """Every START_DP_WAVE that is due meanwhile arrives late."""
+async def coordinator_held(group: Group) -> AsyncIterator[Callable[[], None]]:
+    """Every START_DP_WAVE that is due meanwhile arrives late. Yields a way to let go early."""
     pid = group.llm.engine_core.resources.coordinator.proc.pid
-    group.history.record("gate", what="coordinator", held=True)
-    os.kill(pid, signal.SIGSTOP)
-    try:
+    with ExitStack() as release:
+        group.history.record("gate", what="coordinator", held=True)
+        os.kill(pid, signal.SIGSTOP)
+        release.callback(os.kill, pid, signal.SIGCONT)
+        release.callback(group.history.record, "gate", what="coordinator", held=False)
         await eventually(lambda: "(stopped)" in Path(f"/proc/{pid}/status").read_text())
-        yield
-    finally:
-        group.history.record("gate", what="coordinator", held=False)
-        os.kill(pid, signal.SIGCONT)
+        yield release.close
 
 
 @asynccontextmanager
 async def rank_busy(group: Group, rank: int) -> AsyncIterator[None]:
     """What is sent to the rank meanwhile reaches its loop in one burst."""
     latch = Path(f"busy-{rank}").absolute()
-    latch.touch()
-    with Sightings(group) as seen:
-        held = group.ask(rank, "collective_rpc", "wait_while_exists", None, (str(latch),))
-        await eventually(lambda: "gate" in seen.on(rank))
+    # The worker makes the latch, and stays until it is gone.
+    held = group.ask(rank, "collective_rpc", "hold_at_latch", None, (str(latch),))
+    while not (latch.exists() or held.done()):
+        await asyncio.sleep(0.002)
     try:
         yield
+        await asyncio.sleep(_DELIVERY_SECONDS)
     finally:
-        latch.unlink()
+        latch.unlink(missing_ok=True)
         await held
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -87,12 +87,11 @@ class Group:
         sent = self.llm.engine_core.reqs_in_flight
         return any(name.partition("-")[0] == request_id for name in sent)
 
-    def ask(self, rank: int, method: str, *args: Any) -> Awaitable[Any]:
+    def ask(self, rank: int, method: str, *args: Any) -> asyncio.Future[Any]:
         """Call one engine. It answers after every message that it was sent before."""
         client = self.llm.engine_core
         engine = client.core_engines[rank]
-        # Shielded: vLLM's client cannot take an answer to a call that was cancelled.
-        return asyncio.shield(client._call_utility_async(method, *args, engine=engine))
+        return asyncio.ensure_future(client._call_utility_async(method, *args, engine=engine))
 
     def reached(self, race: str) -> None:
         self.history.record("race", name=race)

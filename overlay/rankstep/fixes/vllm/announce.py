@@ -17,6 +17,8 @@ from rankstep.patching.fix import Fix, Method, Wrap
 
 _MODULE = "vllm.v1.engine.core"
 _TO_COORDINATOR = -1
+# The utility call by which a front end asks whether this engine announces its waves.
+ROLL_CALL = "rankstep_announces_waves"
 
 
 def announce_wave(engine: Any) -> None:
@@ -30,8 +32,12 @@ def _starts_own_waves(engine: Any) -> bool:
 
 
 def _announce_after(handle_client_request: Method) -> Method:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = handle_client_request(self, *args, **kwargs)
+    def wrapper(self: Any, request_type: Any, request: Any) -> Any:
+        # Made answerable only here, so that a yes proves this wrapper is in the engine's path.
+        if request_type.name == "UTILITY" and request[2] == ROLL_CALL:
+            announces = _starts_own_waves(self)
+            setattr(self, ROLL_CALL, lambda: announces)
+        result = handle_client_request(self, request_type, request)
         # A paused scheduler does not count the requests that it holds back.
         if (
             not self.engines_running

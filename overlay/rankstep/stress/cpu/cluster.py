@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from rankstep.stress.cpu import probe
+from rankstep.stress.cpu import confinement, probe
 from rankstep.stress.cpu.environment import prepare
 from rankstep.stress.options import Options
 
@@ -30,6 +30,7 @@ class Cluster:
         self._scratch = folder / "scratch"
         self._scratch.mkdir(mode=0o700)
         brief = {"arm": arm, "options": asdict(options), "harness": os.getpid()}
+        confinement.adopt_orphans()
         with self.log.open("ab") as log:
             self._driver = subprocess.Popen(
                 [sys.executable, "-m", "rankstep.stress.cpu.driver", json.dumps(brief)],
@@ -87,6 +88,9 @@ class Cluster:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._driver.pid, signal.SIGKILL)
         self._driver.communicate()
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.waitpid(-self._driver.pid, 0)
 
     def _members(self) -> list[psutil.Process]:
         members = []

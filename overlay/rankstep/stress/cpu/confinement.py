@@ -13,6 +13,7 @@ from pathlib import Path
 _CLONE_NEWUSER = 0x10000000
 _CLONE_NEWNET = 0x40000000
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
 
@@ -32,6 +33,11 @@ def enter_private_network() -> bool:
 def die_with_parent() -> None:
     """A hung engine ignores the loss of its parent, so have the kernel end it."""
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of descendants that lose theirs. A container's init may never reap them."""
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
 def _enter_as_unprivileged_user() -> None:

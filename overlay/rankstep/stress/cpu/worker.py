@@ -100,8 +100,9 @@ class HarnessWorker(worker_base.WorkerBase):  # type: ignore[misc]
         with self._history.inside(self._dp_rank, "update", version=version):
             self._shard.update(version)
 
-    def wait_while_exists(self, latch: str) -> None:
+    def hold_at_latch(self, latch: str) -> None:
         with self._history.inside(self._dp_rank, "gate"):
+            Path(latch).touch()
             while os.path.exists(latch):
                 time.sleep(0.002)
 

@@ -11,19 +11,16 @@ from rankstep.stress.scenarios.pause_rpc import STRAY_START_SECONDS, pause_befor
 from rankstep.stress.scenarios.scenario import Scenario
 
 RESUME_AND_PAUSE_AT_ONCE = "resume-and-pause-at-once"
-# For the busy engine's input thread to queue two messages. What the rank does next shows if it did.
-_DELIVERY_SECONDS = 0.1
 
 
 async def _cycle(group: Group, rng: random.Random) -> None:
     rank = rng.randrange(group.dp)
-    # A request sent during the pause would hang stock by pause-rpc first, so one is kept instead.
+    # A request sent during the pause would bring pause-rpc into it, so one is kept instead.
     await pause_before_start(group, rank, "keep", max_tokens=64)
     with Sightings(group) as seen:
         async with rank_busy(group, rank):
             calls = asyncio.gather(group.resume(), group.pause("keep"))
-            await asyncio.sleep(_DELIVERY_SECONDS)
-        answered = await eventually(lambda: calls.done() or seen.on(rank) - {"gate"})
+        answered = await eventually(lambda: calls.done() or seen.on(rank))
         # A rank that had handled the resume alone would have run the kept request.
         if answered and group.open_requests and "forward" not in seen.on(rank):
             group.reached(RESUME_AND_PAUSE_AT_ONCE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 
-from rankstep.stress.gates import Sightings, confirm_paused, coordinator_held
+from rankstep.stress.gates import Sightings, confirm_paused, coordinator_held, rank_busy
 from rankstep.stress.group import Group, eventually
 from rankstep.stress.scenarios.scenario import Scenario
 
@@ -17,29 +17,31 @@ STRAY_START_SECONDS = 0.5
 
 async def _cycle(group: Group, rng: random.Random) -> None:
     rank = rng.randrange(group.dp)
-    await _request_while_paused(group, rank)
-    await group.update()
+    await _update_after_request_while_paused(group, rank)
     await group.resume()
     await pause_before_start(group, rank, rng.choice(["abort", "wait", "keep"]))
     await group.update()
     await group.resume()
 
 
-async def _request_while_paused(group: Group, rank: int) -> None:
+async def _update_after_request_while_paused(group: Group, rank: int) -> None:
+    """Any wake-up reaches the peers before the update does, and `rank` together with it."""
     await group.settle()
     await group.pause("keep")
     idle = await eventually(group.believed_idle)
-    with Sightings(group) as seen:
-        async with coordinator_held(group):
-            request = group.submit(rank)
-            if (
-                await eventually(lambda: group.was_sent(request))
-                and await confirm_paused(group, [rank])
-                and idle
-                and not seen.on(rank)
-            ):
+    async with coordinator_held(group) as release_coordinator:
+        request = group.submit(rank)
+        queued = await eventually(lambda: group.was_sent(request))
+        queued = queued and await confirm_paused(group, [rank])
+        with Sightings(group) as seen:
+            async with rank_busy(group, rank):
+                release_coordinator()
+                await eventually(lambda: seen.on_peers_of(rank), STRAY_START_SECONDS)
+                update = asyncio.create_task(group.update())
+            await eventually(lambda: seen.on(rank))
+            if idle and queued and seen.on(rank)[:1] == ["update"]:
                 group.reached(REQUEST_WHILE_PAUSED)
-        await eventually(lambda: seen.on_peers_of(rank), STRAY_START_SECONDS)
+    await update
 
 
 async def pause_before_start(group: Group, rank: int, mode: str, max_tokens: int = 8) -> None:
