@@ -46,7 +46,9 @@ class _Finder:
         self._asking.add(name)
         try:
             for finder in list(sys.meta_path):
-                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                spec = (
+                    finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                )
                 if spec is not None:
                     if hasattr(spec.loader, "exec_module"):
                         spec.loader = _NotifyingLoader(spec.loader)  # type: ignore[assignment]

@@ -72,6 +72,9 @@ CONTROLS = {
     ),
     "wake-on-add": Control(
         "only add_request announces a wave (vllm-project/vllm#38761); back-to-back hangs it",
-        (_in_engine("add_request", _announce_on_add_only), _in_client("__init__", _never_send_first_req)),
+        (
+            _in_engine("add_request", _announce_on_add_only),
+            _in_client("__init__", _never_send_first_req),
+        ),
     ),
 }

@@ -91,7 +91,7 @@ class Group:
         """Call one engine. It answers after every message that it was sent before."""
         client = self.llm.engine_core
         engine = client.core_engines[rank]
-        return asyncio.ensure_future(client._call_utility_async(method, *args, engine=engine))
+        return asyncio.create_task(client._call_utility_async(method, *args, engine=engine))
 
     def reached(self, race: str) -> None:
         self.history.record("race", name=race)
@@ -130,9 +130,12 @@ class Group:
                     outcome = _OUTCOMES.get(reason, f"finish reason {reason}")
                     self.history.record("finish", id=request_id, outcome=outcome, tokens=tokens)
         except Exception as error:
-            outcome = "rejected" if type(error).__name__ == "EnginePausedError" else "failed"
+            # From 0.33 a paused engine turns requests away, with an error that says so.
+            outcome = "rejected" if "is paused" in str(error) else "failed"
             cause = repr(error.__cause__ or error)
-            self.history.record("finish", id=request_id, outcome=outcome, tokens=tokens, error=cause)
+            self.history.record(
+                "finish", id=request_id, outcome=outcome, tokens=tokens, error=cause
+            )
         finally:
             del self.open_requests[request_id]
 

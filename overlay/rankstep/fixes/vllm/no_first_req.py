@@ -31,7 +31,7 @@ class _FirstReqFilter:
     def __init__(self, client: Any) -> None:
         self._socket = client.first_req_send_socket
         # A cycle would put off the finalizer that stops the engines when the client is dropped.
-        self._client = weakref.proxy(client)
+        self._client: Any = weakref.proxy(client)
         self._roll_call: asyncio.Task[None] | None = None
         self._engines_announce = False
 

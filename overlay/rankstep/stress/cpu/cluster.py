@@ -55,7 +55,7 @@ class Cluster:
         return os.waitid(os.P_PID, self._driver.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
     def cause_of_death(self) -> str:
-        return f"{first_error(self.log.read_text(errors='replace'))} (see {self.log})"
+        return f"{root_cause(self.log.read_text(errors='replace'))} (see {self.log})"
 
     def dump_stacks(self, processes: list[dict[str, Any]], path: Path) -> dict[int, str]:
         """Write every process's stacks to `path`, and return the engines' by rank."""
@@ -102,14 +102,12 @@ class Cluster:
         return members
 
 
-def first_error(log: str) -> str:
-    """The exception of the log's first traceback. Later ones are mostly its consequences."""
+def root_cause(log: str) -> str:
+    """What ended the cluster. The front end's own error mostly just points at an engine's."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]
-    traceback_seen = False
-    for line in lines:
-        traceback_seen |= "Traceback (most recent call last)" in line and "WARNING" not in line
-        if "RANKSTEP=strict refuses" in line:
-            return line
-        if traceback_seen and (match := _EXCEPTION_LINE.search(line)):
-            return match[1]
-    return lines[-1] if lines else "it left no message"
+    refusals = [line for line in lines if "RANKSTEP=strict refuses" in line]
+    errors = [(line, match[1]) for line in lines if (match := _EXCEPTION_LINE.search(line))]
+    logged = [error for line, error in errors if " ERROR " in line]
+    # An early traceback that was not logged as an error is a failed optional import.
+    raised = [error for _, error in errors]
+    return (refusals or logged or raised[-1:] or lines[-1:] or ["it left no message"])[0]

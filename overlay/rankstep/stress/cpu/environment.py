@@ -28,6 +28,8 @@ _FIXED = {
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
+    # torch's TCPStore looks up the name of every peer. This keeps glibc from asking DNS.
+    "RES_OPTIONS": "attempts:0",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_COLOR": "0",
     "VLLM_LOOPBACK_IP": "127.0.0.1",

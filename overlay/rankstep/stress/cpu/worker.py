@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from vllm.v1.kv_cache_interface import FullAttentionSpec
+from vllm.v1 import kv_cache_interface
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker import worker_base
 
@@ -43,10 +43,21 @@ class HarnessWorker(worker_base.WorkerBase):  # type: ignore[misc]
         self._shard = ExpertShard(dist.group.WORLD, dist.new_group(), MAX_SEQUENCES)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        spec = FullAttentionSpec(
+        spec_class = getattr(kv_cache_interface, "FullAttentionSpec", None)
+        spec = (spec_class or kv_cache_interface.AttentionSpec)(
             block_size=BLOCK_SIZE, num_kv_heads=1, head_size=model.HIDDEN, dtype=torch.float32
         )
         return {"layers.0.attention": spec}
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        """0.35 asks for this instead of the spec."""
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
+        specs = self.get_kv_cache_spec()
+        return {layer: FullAttentionManager.layer_config(spec) for layer, spec in specs.items()}
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBNHC"]
 
     def determine_available_memory(self) -> int:
         [spec] = self.get_kv_cache_spec().values()
@@ -68,6 +79,9 @@ class HarnessWorker(worker_base.WorkerBase):  # type: ignore[misc]
 
     def reset_encoder_cache(self) -> None:
         """The model has no encoder."""
+
+    def synchronize_device(self) -> None:
+        """Every forward is over when it returns."""
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._batch.follow(scheduler_output)
