@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Fingerprint, in each release of releases.txt, the functions that the wave fixes rely on.
+"""Fingerprint, in each release of releases.txt, the functions that the fixes rely on.
 
 Read how a changed function differs before you record it: a recorded shape gets patched.
 """
@@ -16,24 +16,31 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 sys.path[:0] = [str(CHECKOUT / "overlay"), str(CHECKOUT / "scripts")]
 
 from make_env import install  # noqa: E402
-from rankstep.fixes.vllm.waves import KNOWN_SHAPES, RELIED_ON  # noqa: E402
+from rankstep.fixes import FIXES  # noqa: E402
+from rankstep.fixes.vllm.known_shapes import KNOWN_SHAPES  # noqa: E402
+from rankstep.patching.fix import Need  # noqa: E402
 from rankstep.patching.shapes import Source  # noqa: E402
+
+
+def functions_to_record(source: Source) -> set[str]:
+    wanted = [fix for fix in FIXES if fix.judge(source).need in (Need.NEEDED, Need.UNKNOWN)]
+    return {function for fix in wanted for function in fix.relies_on}
 
 
 def main() -> int:
     argparse.ArgumentParser(description=__doc__).parse_args()
     lines = (CHECKOUT / "ci" / "releases.txt").read_text(encoding="utf-8-sig").splitlines()
-    releases = [words[0] for line in lines if (words := line.partition("#")[0].split())]
-    shapes: dict[str, dict[str, str]] = {function: {} for function in RELIED_ON}
-    for release in releases:
+    shapes: dict[str, dict[str, str]] = {}
+    for release in filter(None, (line.partition("#")[0].strip() for line in lines)):
         with tempfile.TemporaryDirectory() as folder:
             install(Path(sys.executable), "--no-deps", "--target", folder, f"vllm=={release}")
             source = Source(Path(folder) / "vllm")
-            for function, known in shapes.items():
+            for function in sorted(functions_to_record(source)):
                 fingerprint = source.fingerprint(function)
                 if fingerprint is None:
                     print(f"vLLM {release} has no {function}; nothing recorded", file=sys.stderr)
                     return 1
+                known = shapes.setdefault(function, {})
                 if known and fingerprint not in known:
                     print(f"{release} changes {function}")
                 known[fingerprint] = f"{known.get(fingerprint, '')} {release}".strip()

@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import ast
 import hashlib
+import importlib.util
 import os
 import re
 import shutil
@@ -101,16 +102,38 @@ def make_vllm_environment(release: str) -> Path:
     return python
 
 
+def borrow_installed_vllm() -> Path:
+    """An environment that sees this Python's packages, so that rankstep need not go among them."""
+    folder = environments_folder() / "installed-vllm"
+    run(sys.executable, "-m", "venv", "--clear", "--without-pip", folder)
+    python = folder / "bin" / "python"
+    own_packages = read(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))")
+    theirs = [entry for entry in sys.path[1:] if os.path.isdir(entry)]
+    lines = [f"import site; site.addsitedir({entry!a})\n" for entry in theirs]
+    # Named to be read last, so that this checkout's rankstep comes before one installed there.
+    (Path(own_packages.strip()) / "zz-installed-vllm.pth").write_text("".join(lines))
+    print(f"Using the vLLM that {sys.executable} has", file=sys.stderr)
+    return python
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", help="a vLLM release, such as 0.20.2")
     parser.add_argument("--extras", default="stress", help="rankstep's extras (default: stress)")
     parser.add_argument("--editable", action="store_true", help="install rankstep as editable")
+    parser.add_argument(
+        "--prefer-installed", action="store_true", help="use this Python's vLLM if it has one"
+    )
     options = parser.parse_args()
+    if sys.version_info < (3, 10):  # noqa: UP036
+        parser.error("needs Python 3.10 or later; name one in $PYTHON")
     if not re.fullmatch(r"\d[\w.]*", options.release):
         parser.error(f"{options.release!r} is not a release number")
     try:
-        python = make_vllm_environment(options.release)
+        if options.prefer_installed and importlib.util.find_spec("vllm"):
+            python = borrow_installed_vllm()
+        else:
+            python = make_vllm_environment(options.release)
         editable = ["--editable"] if options.editable else []
         project = f"{CHECKOUT}[{options.extras}]"
         install(python, "--reinstall-package", "rankstep", *editable, project)

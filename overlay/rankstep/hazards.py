@@ -35,12 +35,19 @@ HAZARDS = (
         upstream=("https://github.com/vllm-project/vllm/pull/38761",),
         fixes=("announce",),
     ),
+    Hazard(
+        id="kept-request-stalls",
+        symptom="a request loses a token or never ends after a keep-mode pause with clear_cache",
+        cause="the async scheduler discards a token although none was in flight",
+        releases="vLLM 0.17-0.21",
+        upstream=(),
+        fixes=("keep-token",),
+    ),
 )
 
 # Named beside every verdict, so that a clean one is not read as covering them.
 NOT_COVERED = (
     "vLLM: a cross-rank RPC without a pause; sleep and wake-up; elastic EP",
-    "vLLM 0.17-0.21: a request that stalls after a keep-mode pause with clear_cache",
     "vLLM 0.21 and later: the hangs of its two-phase pause, such as a repeated pause or resume",
     "TensorRT-LLM: the autotuner's warm-up",
 )

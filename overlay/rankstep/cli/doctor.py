@@ -84,18 +84,18 @@ def _lines(report: dict[str, Any]) -> list[str]:
         lines += [
             "This Python has no vLLM, so there is nothing to fix. Install rankstep into the",
             "environment that runs your engines, on every node. It knows these hazards:",
-            *(f"  {h.id:<14}{h.releases}: {h.symptom}" for h in HAZARDS),
+            *(f"  {h.id:<21}{h.releases}: {h.symptom}" for h in HAZARDS),
             "To see one hang and be cured without a GPU, run scripts/first-run in the checkout.",
         ]
     else:
         lines.append("Hazards (MoE models with data parallelism)")
         for hazard in report["hazards"]:
-            lines.append(f"  {hazard['id']:<14}{hazard['status']:<16}{hazard['reason']}")
-            lines.append(f"  {'':<14}symptom: {hazard['symptom']}")
+            lines.append(f"  {hazard['id']:<21}{hazard['status']:<16}{hazard['reason']}")
+            lines.append(f"  {'':<21}symptom: {hazard['symptom']}")
         lines += ["", "Fixes"]
         for fix in report["fixes"]:
             state, why = ("applies", "summary") if fix["applies"] else ("not applied", "reason")
-            lines.append(f"  {fix['name']:<14}{state:<16}{fix[why]}")
+            lines.append(f"  {fix['name']:<21}{state:<16}{fix[why]}")
     return [*lines, "", "Neither checked nor cured", *(f"  {gap}" for gap in NOT_COVERED)]
 
 

@@ -132,7 +132,7 @@ def _print_list(*, as_json: bool) -> None:
     for title, key in (("Scenarios", "scenarios"), ("Negative controls (--control)", "controls")):
         print(title)
         for name, summary in listing[key].items():
-            print(f"  {name:<14}{summary}")
+            print(f"  {name:<21}{summary}")
 
 
 def _integer(lowest: int, highest: int) -> Callable[[str], int]:

@@ -41,5 +41,7 @@ class Fix:
     summary: str
     module: str
     wraps: tuple[Wrap, ...]
+    # The upstream functions whose shapes `judge` compares with the recorded ones.
+    relies_on: tuple[str, ...]
     judge: Callable[[Source], Finding]
     needs: tuple[str, ...] = ()

@@ -26,9 +26,7 @@ class Group:
         self.open_requests: dict[str, asyncio.Task[None]] = {}
         self._versions = itertools.count(1)
 
-    async def pause(self, mode: str) -> None:
-        # Clearing the cache can stall a kept request under async scheduling, with or without us.
-        clear_cache = mode != "keep"
+    async def pause(self, mode: str, *, clear_cache: bool = False) -> None:
         with self._call("pause_generation", mode=mode, clear_cache=clear_cache):
             await self.llm.pause_generation(mode=mode, clear_cache=clear_cache)
 

@@ -37,10 +37,19 @@ def run_stress(options: Options, folder: RunFolder, display: Display) -> ExitSta
         return folder.finish(ExitStatus.BAD_USAGE, str(error))
     finally:
         signal.signal(signal.SIGTERM, previous)
+    compare = len(options.arms) > 1
+    known_to_fail = _known_to_fail_on_stock(options)
+    return folder.finish(*conclude(folder.results, compare=compare, known_to_fail=known_to_fail))
+
+
+def _known_to_fail_on_stock(options: Options) -> list[str]:
     stock = assess(plan_for_install(Settings(Mode.OFF)))
     exposed = [exposure.hazard.id for exposure in stock if exposure.status is Status.EXPOSED]
-    compare = len(options.arms) > 1
-    return folder.finish(*conclude(folder.results, compare=compare, known_to_fail=exposed))
+    return [
+        name
+        for name in exposed
+        if options.async_scheduling or not SCENARIOS[name].needs_async_scheduling
+    ]
 
 
 def _run_on_new_cluster(arm: str, waiting: list[str], folder: RunFolder, display: Display) -> None:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from rankstep.fixes.vllm.waves import covers, judge
+from rankstep.fixes.vllm.waves import RELIED_ON, covers, judge
 from rankstep.patching.fix import Fix, Method, Wrap
 
 _MODULE = "vllm.v1.engine.core"
@@ -68,5 +68,6 @@ ANNOUNCE = Fix(
         Wrap("DPEngineCoreProc", "_handle_client_request", _announce_after),
         Wrap("DPEngineCoreProc", "add_request", _never_from_an_old_wave),
     ),
+    relies_on=RELIED_ON,
     judge=judge,
 )

@@ -18,7 +18,7 @@ import weakref
 from typing import Any
 
 from rankstep.fixes.vllm.announce import ANNOUNCE, ROLL_CALL
-from rankstep.fixes.vllm.waves import covers, judge
+from rankstep.fixes.vllm.waves import RELIED_ON, covers, judge
 from rankstep.patching.fix import Fix, Method, Wrap
 from rankstep.patching.ledger import LEDGER
 
@@ -96,6 +96,7 @@ NO_FIRST_REQ = Fix(
         Wrap("DPAsyncMPClient", "__init__", _install_filter),
         Wrap("DPAsyncMPClient", "_ensure_output_queue_task", _call_roll_on_first_use),
     ),
+    relies_on=RELIED_ON,
     judge=judge,
     needs=(ANNOUNCE.name,),
 )

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import json
-from pathlib import Path
 from typing import Any
 
+from rankstep.fixes.vllm.known_shapes import needed_if_known
 from rankstep.patching.fix import Finding, Need
 from rankstep.patching.ledger import LEDGER
 from rankstep.patching.shapes import Source
 
-# Written by ci/record_shapes.py: function -> fingerprint -> releases.
-KNOWN_SHAPES = Path(__file__).with_name("shapes.json")
-
 _CORE = "v1/engine/core.py"
 _CLIENT = "v1/engine/core_client.py"
+_HANDLE_REQUEST = f"{_CORE}:DPEngineCoreProc._handle_client_request"
 RELIED_ON = (
-    f"{_CORE}:DPEngineCoreProc._handle_client_request",
+    _HANDLE_REQUEST,
     f"{_CORE}:DPEngineCoreProc._has_global_unfinished_reqs",
     f"{_CORE}:DPEngineCoreProc.add_request",
     f"{_CORE}:DPEngineCoreProc.resume_scheduler",
@@ -35,27 +32,24 @@ RELIED_ON = (
 
 
 def judge(source: Source) -> Finding:
-    if "ignore_start_dp_wave" in source.attributes_used(RELIED_ON[0]):
+    if finding := judge_pause_support(source):
+        return finding
+    if "ignore_start_dp_wave" in source.attributes_used(_HANDLE_REQUEST):
         return Finding(Need.FIXED_UPSTREAM, "this vLLM pauses by a vote of all ranks")
-    if source.defines(f"{_CORE}:EngineCoreProc") and not source.defines(
-        f"{_CORE}:EngineCoreProc.pause_scheduler"
-    ):
-        return _judge_without_engine_pause(source)
-    known = json.loads(KNOWN_SHAPES.read_text())
-    changed = [name for name in RELIED_ON if source.fingerprint(name) not in known[name]]
-    if changed:
-        names = ", ".join(name.partition(":")[2] for name in changed)
-        return Finding(Need.UNKNOWN, f"unknown code in {names}")
-    return Finding(Need.NEEDED, "this vLLM can wake some ranks without the others")
+    return needed_if_known(source, RELIED_ON, "this vLLM can wake some ranks without the others")
 
 
-def _judge_without_engine_pause(source: Source) -> Finding:
+def judge_pause_support(source: Source) -> Finding | None:
+    """A finding for a vLLM from before the engines did the pausing, or else None."""
+    engine = f"{_CORE}:EngineCoreProc"
+    if source.defines(f"{engine}.pause_scheduler") or not source.defines(engine):
+        return None
     front_end_pause = "v1/engine/async_llm.py:AsyncLLM.pause_generation"
     if not source.defines(front_end_pause):
         return Finding(Need.NOT_APPLICABLE, "this vLLM cannot pause")
     if "_pause_cond" in source.attributes_used(front_end_pause):
         return Finding(Need.UNSUPPORTED, "this vLLM pauses in the front end; upgrade to 0.17+")
-    return Finding(Need.UNKNOWN, "unknown code in AsyncLLM.pause_generation")
+    return None
 
 
 def covers(fix: str, vllm_config: Any) -> bool:

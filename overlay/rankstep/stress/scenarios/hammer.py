@@ -29,6 +29,7 @@ async def _cycle(group: Group, rng: random.Random) -> None:
         _draw_burst(rng, group.dp, chance) for chance in (0.5, 0.5, 0.4, 0.3, 0.3)
     )
     mode = rng.choice(["abort", "wait", "keep"])
+    clear_cache = rng.random() < 0.5
     start_idle = rng.random() < 0.35
     lead, dwell = (rng.choice([0, 0, 0.001, 0.004, 0.02]) for _ in range(2))
 
@@ -38,7 +39,7 @@ async def _cycle(group: Group, rng: random.Random) -> None:
     await asyncio.sleep(lead)
     senders += _start(group, at_pause)
     met = bool(group.open_requests)
-    await group.pause(mode)
+    await group.pause(mode, clear_cache=clear_cache)
     senders += _start(group, while_paused)
     await asyncio.sleep(dwell)
     if met or group.open_requests:

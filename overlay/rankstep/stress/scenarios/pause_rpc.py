@@ -19,7 +19,8 @@ async def _cycle(group: Group, rng: random.Random) -> None:
     rank = rng.randrange(group.dp)
     await _update_after_request_while_paused(group, rank)
     await group.resume()
-    await pause_before_start(group, rank, rng.choice(["abort", "wait", "keep"]))
+    if await pause_before_start(group, rank, rng.choice(["abort", "wait", "keep"])):
+        group.reached(PAUSE_BEFORE_START)
     await group.update()
     await group.resume()
 
@@ -44,8 +45,13 @@ async def _update_after_request_while_paused(group: Group, rank: int) -> None:
     await update
 
 
-async def pause_before_start(group: Group, rank: int, mode: str, max_tokens: int = 8) -> None:
-    """Pause while `rank` is in a request's first forward and its peers have not been woken."""
+async def pause_before_start(
+    group: Group, rank: int, mode: str, *, max_tokens: int = 8, clear_cache: bool = False
+) -> bool:
+    """Pause while `rank` is in a request's first forward and its peers have not been woken.
+
+    Returns whether that order came about.
+    """
     await group.settle()
     peers = [peer for peer in range(group.dp) if peer != rank]
     with Sightings(group) as seen:
@@ -53,10 +59,10 @@ async def pause_before_start(group: Group, rank: int, mode: str, max_tokens: int
             group.submit(rank, max_tokens=max_tokens)
             alone = await eventually(lambda: "forward" in seen.on(rank))
             alone = alone and not seen.on_peers_of(rank)
-            pause = asyncio.create_task(group.pause(mode))
-            if await confirm_paused(group, peers) and alone:
-                group.reached(PAUSE_BEFORE_START)
+            pause = asyncio.create_task(group.pause(mode, clear_cache=clear_cache))
+            peers_paused = await confirm_paused(group, peers)
     await pause
+    return alone and peers_paused
 
 
 PAUSE_RPC = Scenario(

@@ -20,6 +20,8 @@ class Scenario:
     races: tuple[str, ...]
     default_cycles: int
     cycle: Callable[[Group, random.Random], Awaitable[None]]
+    # Whether stock fails it only under async scheduling.
+    needs_async_scheduling: bool = False
 
     def planned_cycles(self, options: Options) -> int | None:
         return None if options.seconds else options.cycles or self.default_cycles

@@ -1,0 +1,62 @@
+"""A cache reset discards a request's next token only if one is in flight.
+
+Symptom: after a keep-mode pause that clears the cache, a request loses a token or never ends.
+Cause: the reset tells the async scheduler to drop each running request's next token, taking it
+for one from before the reset. A pause has let all of those land, so a new token is dropped, and
+the scheduler waits for ever for the one that it still counts as on its way.
+Not needed from vLLM 0.22, which counts the tokens in flight.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankstep.fixes.vllm.known_shapes import needed_if_known
+from rankstep.fixes.vllm.waves import judge_pause_support
+from rankstep.patching.fix import Finding, Fix, Method, Need, Wrap
+from rankstep.patching.shapes import Source
+
+_RESET = "v1/core/sched/scheduler.py:Scheduler.reset_prefix_cache"
+_RELIED_ON = (
+    _RESET,
+    "v1/core/sched/async_scheduler.py:AsyncScheduler._update_request_with_output",
+    "v1/engine/core.py:EngineCore.reset_prefix_cache",
+)
+
+
+def _judge(source: Source) -> Finding:
+    if finding := judge_pause_support(source):
+        return finding
+    if source.defines(_RESET) and "discard_latest_async_tokens" not in source.attributes_used(
+        _RESET
+    ):
+        return Finding(Need.FIXED_UPSTREAM, "this vLLM counts the tokens in flight")
+    return needed_if_known(source, _RELIED_ON, "this vLLM drops a token after a cache reset")
+
+
+def _spare_settled_requests(reset_prefix_cache: Method) -> Method:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Offline SPMD has no coordinator and stays stock; a custom scheduler may have no such list.
+        running = getattr(self.scheduler, "running", ()) if self.has_coordinator else ()
+        settled = [
+            request
+            for request in running
+            if not request.num_output_placeholders and not request.discard_latest_async_tokens
+        ]
+        try:
+            return reset_prefix_cache(self, *args, **kwargs)
+        finally:
+            for request in settled:
+                request.discard_latest_async_tokens = False
+
+    return wrapper
+
+
+KEEP_TOKEN = Fix(
+    name="keep-token",
+    summary="a cache reset discards only tokens that are in flight",
+    module="vllm.v1.engine.core",
+    wraps=(Wrap("DPEngineCoreProc", "reset_prefix_cache", _spare_settled_requests),),
+    relies_on=_RELIED_ON,
+    judge=_judge,
+)
