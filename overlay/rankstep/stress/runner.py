@@ -91,8 +91,8 @@ def _follow(
                     raise UsageError(f"vLLM failed to start: {cluster.cause_of_death()}")
                 if starting > START_SECONDS:
                     raise UsageError(f"vLLM did not start in {START_SECONDS} s; see {cluster.log}")
-            elif not alive:
-                writer.record("died", error=cluster.cause_of_death())
+            elif lost := cluster.lost(checker.begin["processes"]):
+                writer.record("died", error=f"{', '.join(lost)} ended; {cluster.cause_of_death()}")
             elif watch.hung:
                 stacks = cluster.dump_stacks(checker.begin["processes"], path.parent / "stacks.txt")
                 writer.record("hang", waits=describe_waits(checker, stacks, watch.spinning))

@@ -54,6 +54,10 @@ class Cluster:
         # Not reaped before `close`, so that the group's id cannot pass to another process.
         return os.waitid(os.P_PID, self._driver.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
+    def lost(self, processes: list[dict[str, Any]]) -> list[str]:
+        """Those of `processes` that have ended. vLLM may take a while to notice, or never."""
+        return [_name(process) for process in processes if _has_ended(process["pid"])]
+
     def cause_of_death(self) -> str:
         return f"{root_cause(self.log.read_text(errors='replace'))} (see {self.log})"
 
@@ -63,8 +67,7 @@ class Cluster:
         stacks = probe.collect_stacks(self._scratch, members & {p["pid"] for p in processes})
         with path.open("w") as file:
             for process in processes:
-                rank = f" of rank {process['rank']}" if "rank" in process else ""
-                file.write(f"== {process['role']}{rank}\n{stacks.get(process['pid'], '')}\n")
+                file.write(f"== {_name(process)}\n{stacks.get(process['pid'], '')}\n")
         return {p["rank"]: stacks.get(p["pid"], "") for p in processes if p["role"] == "engine"}
 
     def close(self) -> None:
@@ -102,6 +105,17 @@ class Cluster:
         return members
 
 
+def _name(process: dict[str, Any]) -> str:
+    return f"{process['role']}" + (f" of rank {process['rank']}" if "rank" in process else "")
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def root_cause(log: str) -> str:
     """What ended the cluster. The front end's own error mostly just points at an engine's."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]
@@ -110,4 +124,4 @@ def root_cause(log: str) -> str:
     logged = [error for line, error in errors if " ERROR " in line]
     # An early traceback that was not logged as an error is a failed optional import.
     raised = [error for _, error in errors]
-    return (refusals or logged or raised[-1:] or lines[-1:] or ["it left no message"])[0]
+    return (refusals or logged or raised[-1:] or ["it logged no error"])[0]

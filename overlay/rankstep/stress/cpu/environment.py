@@ -72,6 +72,8 @@ def _write_model(folder: Path, dp: int) -> None:
         "num_experts_per_tok": dp,
         "num_hidden_layers": 1,
         "num_key_value_heads": 1,
+        # Without this, 0.17 tries to look the model's type up on the hub.
+        "torch_dtype": "float32",
         "vocab_size": model.VOCABULARY,
     }
     folder.mkdir()

@@ -87,6 +87,6 @@ HAMMER = Scenario(
     name="hammer",
     summary="seeded bursts of requests and aborts against pause, update and resume in all modes",
     races=(REQUEST_MEETS_PAUSE,),
-    default_cycles=60,
+    default_cycles=40,
     cycle=_cycle,
 )

@@ -1,0 +1,62 @@
+"""What the tests share. `scripts/test` builds the environments that they look for."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+ENVIRONMENTS = Path(sys.prefix).parent
+MAIN, OLDEST, NEWEST = "0.20.2", "0.17.1", "0.35.0"
+
+
+def python_with(release):
+    python = ENVIRONMENTS / f"vllm-{release}" / "bin" / "python"
+    assert python.exists(), f"no environment for vLLM {release}; run scripts/test"
+    return python
+
+
+def vllm_folder(release):
+    [folder] = python_with(release).parent.parent.glob("lib/python*/site-packages/vllm")
+    return folder
+
+
+def environment(**variables):
+    foreign = ("RANKSTEP", "TLLM_", "VLLM_", "PYTHONPATH", "FORCE_COLOR")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    quiet = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    return kept | quiet | {name: str(value) for name, value in variables.items()}
+
+
+def run(*command, cwd="/", **variables):
+    return subprocess.run(
+        [str(word) for word in command],
+        cwd=cwd,
+        env=environment(**variables),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def rankstep(*arguments, release=MAIN, **keywords):
+    return run(python_with(release).with_name("rankstep"), *arguments, **keywords)
+
+
+def assert_one_line_refusal(process, *words):
+    assert process.returncode == 2, process.stderr
+    [line] = process.stderr.splitlines()
+    assert line.startswith("rankstep: ")
+    for word in words:
+        assert word in line
+
+
+def edited_vllm(parent, file, old, new):
+    """A tree of links to the real vLLM, with one edit. Returns the folder to put on the path."""
+    subprocess.run(["cp", "-rs", vllm_folder(MAIN), parent / "vllm"], check=True)
+    path = parent / "vllm" / file
+    text = path.read_text()
+    assert old in text
+    path.unlink()
+    path.write_text(text.replace(old, new))
+    return parent

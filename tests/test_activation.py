@@ -1,0 +1,152 @@
+"""What importing the real vLLM does under each setting."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from rankstep.fixes.vllm import waves
+from rankstep.patching.ledger import Ledger, State
+from support import CHECKOUT, MAIN, NEWEST, python_with, run
+
+ALL_WRAPPED = {
+    "DPEngineCoreProc._handle_client_request": ["announce"],
+    "DPEngineCoreProc.add_request": ["announce"],
+    "DPEngineCoreProc.reset_prefix_cache": ["keep-token"],
+    "DPAsyncMPClient.__init__": ["no-first-req"],
+    "DPAsyncMPClient._ensure_output_queue_task": ["no-first-req"],
+}
+NO_HOOK = "import rankstep.boot as boot; sys.meta_path.remove(boot._FINDER)"
+LOAD_PLUGINS = "import vllm.plugins; vllm.plugins.load_general_plugins()"
+REPLACE = "core.DPEngineCoreProc._handle_client_request = lambda *_: None"
+BREAK_RANKSTEP = "sys.modules['rankstep.fixes'] = None"
+
+
+def import_engine(before="", after="", release=MAIN, **variables):
+    program = CHECKOUT / "tests" / "programs" / "import_engine.py"
+    process = run(python_with(release), program, before, after, **variables)
+    said = [line for line in process.stderr.splitlines() if line.startswith("rankstep")]
+    if process.returncode:
+        assert "Traceback" not in process.stderr
+        return SimpleNamespace(refused=True, said=said)
+    report = json.loads(process.stdout.splitlines()[-1])
+    fixes = {fix for fixes in report["wrapped"].values() for fix in fixes}
+    return SimpleNamespace(refused=False, said=said, fixes=fixes, **report)
+
+
+def test_default_applies_everything_whatever_vllm_plugins_says():
+    result = import_engine(VLLM_PLUGINS="")
+    assert result.wrapped == ALL_WRAPPED
+    [line] = result.said
+    assert line.endswith("vLLM 0.20.2: announce, no-first-req, keep-token on")
+    assert result.loader == "SourceFileLoader"
+
+
+def test_applying_again_changes_nothing():
+    again = f"{LOAD_PLUGINS}; import rankstep.plugin; rankstep.plugin.register()"
+    result = import_engine(after=again, RANKSTEP="strict")
+    assert result.wrapped == ALL_WRAPPED
+    assert len(result.said) == 1
+
+
+def test_plugin_applies_everything_where_no_hook_ran():
+    assert import_engine(NO_HOOK, LOAD_PLUGINS).wrapped == ALL_WRAPPED
+
+
+def test_off_is_silent():
+    result = import_engine(after=LOAD_PLUGINS, RANKSTEP="off")
+    assert (result.wrapped, result.said) == ({}, [])
+
+
+@pytest.mark.parametrize(
+    ("variables", "fixes", "words"),
+    [
+        ({"RANKSTEP": "observe"}, set(), "left out (RANKSTEP=observe)"),
+        ({"RANKSTEP": "of"}, set(), "RANKSTEP='of' is not a mode"),
+        ({"RANKSTEP_SKIP": "announce"}, set(), "which no-first-req needs"),
+        ({"RANKSTEP_SKIP": "pause-rpc"}, {"keep-token"}, "left out (RANKSTEP_SKIP)"),
+    ],
+)
+def test_setting_that_leaves_fixes_out_says_so_once(variables, fixes, words):
+    result = import_engine(after=LOAD_PLUGINS, **variables)
+    assert result.fixes == fixes
+    [line] = result.said
+    assert words in line
+
+
+def test_unknown_code_is_left_alone_and_named(forked_vllm):
+    result = import_engine(after=LOAD_PLUGINS, PYTHONPATH=forked_vllm)
+    assert result.fixes == {"keep-token"}
+    [line] = result.said
+    assert "unknown code in DPEngineCoreProc._has_global_unfinished_reqs" in line
+
+
+def test_force_patches_unknown_code(forked_vllm):
+    result = import_engine(PYTHONPATH=forked_vllm, RANKSTEP="force")
+    assert result.wrapped == ALL_WRAPPED
+    assert "forced onto unknown code" in result.said[0]
+
+
+def test_strict_refuses_unknown_code_however_often_it_is_asked(forked_vllm):
+    first_try = "try:\n import vllm.v1.engine.core\nexcept BaseException:\n pass"
+    result = import_engine(first_try, PYTHONPATH=forked_vllm, RANKSTEP="strict")
+    assert result.refused
+    assert result.said[-1].endswith("RANKSTEP=strict refuses to start")
+
+
+def test_strict_starts_where_upstream_has_the_fixes():
+    result = import_engine(release=NEWEST, RANKSTEP="strict")
+    assert result.wrapped == {}
+    assert "not needed" in result.said[0]
+
+
+def test_method_that_another_project_replaced_first_stops_both_halves():
+    result = import_engine(NO_HOOK, f"{REPLACE}; {LOAD_PLUGINS}")
+    assert result.fixes == {"keep-token"}
+    assert "_handle_client_request was replaced by <string>" in result.said[1]
+
+
+def test_audit_notices_a_later_replacement():
+    result = import_engine(after=f"{REPLACE}; {LOAD_PLUGINS}", RANKSTEP="strict")
+    assert result.refused
+    assert "_handle_client_request was replaced by" in result.said[-1]
+
+
+def test_fault_in_rankstep_does_not_fail_the_import():
+    result = import_engine(BREAK_RANKSTEP)
+    assert result.wrapped == {}
+    [line] = result.said
+    assert "internal fault" in line
+
+
+def test_fault_in_rankstep_is_a_refusal_under_strict():
+    assert import_engine(BREAK_RANKSTEP, RANKSTEP="strict").refused
+
+
+def test_another_post_import_hook_still_fires():
+    hook = """
+import importlib.util
+class Other:
+    busy, seen = False, []
+    def find_spec(self, name, path=None, target=None):
+        if name != "vllm.v1.engine.core" or self.busy:
+            return None
+        self.busy = True
+        self.seen.append(name)
+        return importlib.util.find_spec(name)
+sys.meta_path.insert(1, Other())
+"""
+    assert import_engine(hook, "assert Other.seen").wrapped == ALL_WRAPPED
+
+
+@pytest.mark.parametrize(
+    ("moe", "elastic", "covered"), [(True, False, True), (False, False, False), (True, True, False)]
+)
+def test_dense_models_and_elastic_ep_stay_stock(monkeypatch, moe, elastic, covered):
+    monkeypatch.setattr(waves, "LEDGER", ledger := Ledger())
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(is_moe=moe),
+        parallel_config=SimpleNamespace(enable_elastic_ep=elastic),
+    )
+    assert waves.covers("announce", config) is covered
+    assert [entry.state for entry in ledger.entries.values()] == [State.LEFT_OUT] * elastic

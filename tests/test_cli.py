@@ -1,0 +1,84 @@
+import json
+
+import pytest
+
+from support import MAIN, NEWEST, OLDEST, assert_one_line_refusal, python_with, rankstep, run
+
+
+def doctor(**keywords):
+    process = rankstep("doctor", "--json", **keywords)
+    report = json.loads(process.stdout)
+    assert report["exit_status"] == process.returncode
+    return process.returncode, [hazard["status"] for hazard in report["hazards"]]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        ({"release": OLDEST}, (0, ["cured"] * 3)),
+        ({"release": MAIN}, (0, ["cured"] * 3)),
+        ({"release": NEWEST}, (0, ["fixed-upstream"] * 3)),
+        ({"RANKSTEP": "off"}, (1, ["exposed"] * 3)),
+        ({"RANKSTEP_SKIP": "no-first-req"}, (1, ["exposed", "cured", "cured"])),
+    ],
+)
+def test_doctor(keywords, expected):
+    assert doctor(**keywords) == expected
+
+
+@pytest.mark.parametrize("mode", ["on", "force"])
+def test_doctor_is_inconclusive_on_unknown_code(forked_vllm, mode):
+    assert doctor(PYTHONPATH=forked_vllm, RANKSTEP=mode) == (3, ["unknown", "unknown", "cured"])
+
+
+def test_doctor_text_names_the_install_and_what_is_not_covered():
+    text = rankstep("doctor").stdout
+    for words in (f"vLLM          {MAIN}", "pause-rpc", "announce", "Neither checked nor cured"):
+        assert words in text
+
+
+def test_doctor_imports_no_engine():
+    program = "import sys, rankstep.cli.main as m; m.main(['doctor']); print(*sys.modules)"
+    modules = run(python_with(MAIN), "-c", program).stdout.splitlines()[-1].split()
+    assert "rankstep.exposure" in modules
+    assert not {"torch", "vllm", "rich", "psutil"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "required"),
+        (["stress", "pause_rpc"], "did you mean pause-rpc?"),
+        (["stress", "zzz\nzzz"], "unknown scenario"),
+        (["stress", "--dp", "1"], "from 2 to 8"),
+        (["stress", "--dp", "9"], "from 2 to 8"),
+        (["stress", "--cycles", "0"], "--cycles"),
+        (["stress", "--seed", "x"], "--seed"),
+        (["stress", "--duration", "soon"], "like 90s or 10m"),
+        (["stress", "--duration", "25h"], "at most 24h"),
+        (["stress", "--cycles", "1", "--duration", "1s"], "not allowed with"),
+        (["stress", "--stock", "--compare"], "not allowed with"),
+        (["stress", "--out", "/proc/nowhere"], "cannot write the run folder '/proc/nowhere'"),
+        (["stress", "--out", "/dev/null"], "cannot write the run folder"),
+    ],
+)
+def test_bad_usage_gets_one_line(arguments, words, tmp_path):
+    assert_one_line_refusal(rankstep(*arguments, cwd=tmp_path), words)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", ["doctor", "stress"])
+def test_misspelt_mode_gets_one_line(command):
+    assert_one_line_refusal(rankstep(command, RANKSTEP="stirct"), "RANKSTEP='stirct'", "strict")
+
+
+def test_earlier_run_is_not_overwritten(tmp_path):
+    (tmp_path / "run.json").write_text("earlier")
+    assert_one_line_refusal(rankstep("stress", "--out", tmp_path), "not empty")
+    assert (tmp_path / "run.json").read_text() == "earlier"
+
+
+def test_list():
+    listing = json.loads(rankstep("stress", "--list", "--json").stdout)
+    assert {"pause-rpc", "back-to-back", "hammer"} <= set(listing["scenarios"])
+    assert set(listing["controls"]) == {"ignore-start", "wake-on-add"}

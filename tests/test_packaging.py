@@ -1,0 +1,128 @@
+"""Real installs with pip into empty environments, used from outside the checkout."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from support import CHECKOUT, ENVIRONMENTS, MAIN, assert_one_line_refusal, run, vllm_folder
+
+OFFLINE = ("--no-index", "--find-links", ENVIRONMENTS / "build-wheels")
+MODULES = "import sys; print(*sys.modules)"
+HOOKED = "import sys; print(sum(type(f).__module__ == 'rankstep.boot' for f in sys.meta_path))"
+
+
+def succeed(*command, **keywords):
+    process = run(*command, **keywords)
+    assert process.returncode == 0, process.stderr
+    return process
+
+
+def pip(python, *arguments):
+    succeed(sys.executable, "-m", "pip", "--python", python, *arguments)
+
+
+def new_python(folder):
+    succeed(sys.executable, "-m", "venv", "--without-pip", folder)
+    return folder / "bin" / "python"
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    skipped = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(CHECKOUT / "overlay", folder / "overlay", ignore=skipped)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(CHECKOUT / name, folder)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
+        succeed("git", *identity, *step, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    pip(sys.executable, "wheel", *OFFLINE, "--wheel-dir", folder, repository)
+    [wheel] = folder.iterdir()
+    return wheel
+
+
+@pytest.fixture
+def plain_install(wheel, tmp_path):
+    python = new_python(tmp_path / "env")
+    pip(python, "install", *OFFLINE, wheel)
+    return python
+
+
+@pytest.mark.parametrize("way", ["wheel", "git", "editable"])
+def test_install_hooks_every_start_and_uninstall_leaves_nothing(way, wheel, repository, tmp_path):
+    python = new_python(tmp_path)
+    files_before = set(tmp_path.rglob("*"))
+    modules_before = set(succeed(python, "-c", MODULES).stdout.split())
+    sources = {
+        "wheel": [wheel],
+        "git": [f"git+file://{repository}"],
+        "editable": ["-e", repository],
+    }
+    pip(python, "install", *OFFLINE, *sources[way])
+
+    assert len(list(tmp_path.rglob("*.dist-info"))) == 1
+    assert succeed(python, "-c", HOOKED).stdout == "1\n"
+    modules = set(succeed(python, "-c", MODULES).stdout.split())
+    assert modules - modules_before == {"rankstep", "rankstep.boot"}
+    doctor = succeed(
+        python.with_name("rankstep"),
+        "doctor",
+        "--json",
+        PYTHONPATH=vllm_folder(MAIN).parent,
+        PYTHONDONTWRITEBYTECODE="",
+    )
+    assert {hazard["status"] for hazard in json.loads(doctor.stdout)["hazards"]} == {"cured"}
+
+    pip(python, "uninstall", "--yes", "rankstep")
+    assert set(tmp_path.rglob("*")) <= files_before
+
+
+@pytest.mark.parametrize("damage", ["raise RuntimeError", "def broken(:", None])
+def test_damaged_install_does_not_disturb_other_programs(plain_install, damage):
+    [boot] = plain_install.parent.parent.glob("lib/*/site-packages/rankstep/boot.py")
+    if damage:
+        boot.write_text(damage)
+    else:
+        shutil.rmtree(boot.parent)
+    process = succeed(plain_install, "-c", "print('fine')", RANKSTEP="strict")
+    assert (process.stdout, process.stderr) == ("fine\n", "")
+
+
+def test_misspelt_mode_does_not_disturb_other_programs(plain_install):
+    assert succeed(plain_install, "-c", "import json", RANKSTEP="stirct").stderr == ""
+
+
+def test_plain_install_without_an_engine(plain_install):
+    command = plain_install.with_name("rankstep")
+    doctor = succeed(command, "doctor").stdout
+    assert "This Python has no vLLM" in doctor
+    assert "scripts/first-run" in doctor
+    assert "pause-rpc" in succeed(command, "stress", "--list").stdout
+    assert_one_line_refusal(run(command, "stress"), "psutil and rich", ".[stress]")
+
+
+def test_stress_without_vllm(plain_install, tmp_path):
+    for package in ("psutil", "rich"):
+        (tmp_path / package).symlink_to(vllm_folder(MAIN).parent / package)
+    process = run(plain_install.with_name("rankstep"), "stress", PYTHONPATH=tmp_path)
+    assert_one_line_refusal(process, "vLLM is not installed", "scripts/first-run")
+
+
+@pytest.mark.parametrize(("plugins", "trigger"), [("rankstep", "vLLM plugin"), ("other", None)])
+def test_doctor_sees_that_a_target_install_has_no_hook(wheel, tmp_path, plugins, trigger):
+    python = new_python(tmp_path / "env")
+    pip(python, "install", *OFFLINE, "--target", tmp_path / "target", wheel)
+    path = f"{tmp_path / 'target'}:{vllm_folder(MAIN).parent}"
+    doctor = run(
+        python, "-m", "rankstep", "doctor", "--json", PYTHONPATH=path, VLLM_PLUGINS=plugins
+    )
+    assert json.loads(doctor.stdout)["trigger"] == trigger
+    assert doctor.returncode == (0 if trigger else 1)
