@@ -74,12 +74,13 @@ def test_overlay_holds_in_other_layouts(release, dp, scheduling, tmp_path):
 def test_overlay_reaches_every_spawned_process(tmp_path):
     arguments = ("pause-rpc", "back-to-back", "--start-method", "spawn")
     stress(tmp_path, *arguments, status=0, RANKSTEP="strict")
-    log = (tmp_path / "clusters/1/vllm.log").read_text()
+    log = (tmp_path / "overlay/vllm.log").read_text()
     processes = processes_in(tmp_path / "overlay/pause-rpc")
     assert {p["role"] for p in processes} == {"front end", "coordinator", "engine", "worker"}
     for process in processes:
         assert process["hooked"]
-        assert log.count(f"rankstep[{process['pid']}]") == 1
+        # The front end is forked after the import, so its parent wrote its line.
+        assert log.count(f"rankstep[{process['pid']}]") == (process["role"] != "front end")
         assert "announce" in process["fixes"] or process["role"] in ("coordinator", "worker")
 
 
@@ -95,7 +96,7 @@ def test_rank_without_rankstep_is_named_and_still_serves(tmp_path):
     processes = processes_in(out / "overlay/kept-request-stalls")
     engines = {p["rank"]: "announce" in p["fixes"] for p in processes if p["role"] == "engine"}
     assert engines == {0: True, 1: False}
-    log = (out / "clusters/1/vllm.log").read_text()
+    log = (out / "overlay/vllm.log").read_text()
     assert "no-first-req left out (announce is not active on rank 1)" in log
 
 

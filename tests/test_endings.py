@@ -66,7 +66,7 @@ class Run:
     def assert_nothing_left(self):
         assert not self.leftovers()
         assert not any(process.is_running() for process in self.processes)
-        assert [path.name for path in (self.out / "clusters/1").iterdir()] == ["vllm.log"]
+        assert not list(self.out.glob("*/scratch"))
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import os
 import signal
+import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
@@ -58,7 +59,7 @@ async def coordinator_held(group: Group) -> AsyncIterator[Callable[[], None]]:
 @asynccontextmanager
 async def rank_busy(group: Group, rank: int) -> AsyncIterator[None]:
     """What is sent to the rank meanwhile reaches its loop in one burst."""
-    latch = Path(f"busy-{rank}").absolute()
+    latch = Path(f"latch-{uuid.uuid4()}").absolute()
     # The worker makes the latch, and stays until it is gone.
     held = group.ask(rank, "collective_rpc", "hold_at_latch", None, (str(latch),))
     while not (latch.exists() or held.done()):

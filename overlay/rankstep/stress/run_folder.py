@@ -32,7 +32,6 @@ class RunFolder:
         self.exit_status: ExitStatus | None = None
         self.conclusion = "still running, or killed"
         self._started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-        self._clusters = 0
         packages = {name: find_package(name) for name in ("vllm", "torch")}
         self.environment = {
             "rankstep": __version__,
@@ -51,15 +50,13 @@ class RunFolder:
 
     def new_history(self, arm: str, scenario: str) -> Path:
         path = self.path / arm / scenario / history.FILE_NAME
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir()
         path.touch()
         return path
 
-    def new_cluster_folder(self) -> Path:
-        self._clusters += 1
-        folder = self.path / "clusters" / str(self._clusters)
-        folder.mkdir(parents=True)
-        return folder
+    def new_arm_folder(self, arm: str) -> Path:
+        (self.path / arm).mkdir()
+        return self.path / arm
 
     def add(self, result: Result) -> None:
         self.results.append(result)

@@ -28,9 +28,7 @@ def run_stress(options: Options, folder: RunFolder, display: Display) -> ExitSta
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for arm in options.arms:
-            waiting = list(options.scenarios)
-            while waiting:
-                _run_on_new_cluster(arm, waiting, folder, display)
+            _run_arm(arm, folder, display)
     except KeyboardInterrupt:
         return folder.finish(ExitStatus.INTERRUPTED, "interrupted")
     except UsageError as error:
@@ -52,23 +50,24 @@ def _known_to_fail_on_stock(options: Options) -> list[str]:
     ]
 
 
-def _run_on_new_cluster(arm: str, waiting: list[str], folder: RunFolder, display: Display) -> None:
-    """Take scenarios off `waiting` until one fails: after that the cluster cannot be trusted."""
-    display.starting(arm, folder.options.dp, folder.environment["vllm"])
-    with closing(Cluster(folder.new_cluster_folder(), arm, folder.options)) as cluster:
-        while waiting:
-            name = waiting.pop(0)
+def _run_arm(arm: str, folder: RunFolder, display: Display) -> None:
+    """Scenarios share a set of engines until one fails: after that they cannot be trusted."""
+    options = folder.options
+    display.starting(arm, options.dp, folder.environment["vllm"])
+    with closing(Cluster(folder.new_arm_folder(arm), arm, options)) as cluster:
+        for index, name in enumerate(options.scenarios):
+            if index and folder.results[-1].verdict.failed:
+                display.starting(arm, options.dp, folder.environment["vllm"])
+                cluster.restart()
             path = folder.new_history(arm, name)
             checker = Checker()
             try:
                 cluster.run(name, path)
-                _follow(cluster, path, checker, display, folder.options)
+                _follow(cluster, path, checker, display, options)
             finally:
                 if checker.begin:
                     folder.add(checker.result())
             display.finished(folder.results[-1])
-            if folder.results[-1].verdict.failed:
-                return
 
 
 def _follow(

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from rankstep.stress.cpu import confinement, probe
-from rankstep.stress.cpu.environment import prepare
+from rankstep.stress.cpu.environment import FRONT_END_ENDED, prepare
 from rankstep.stress.options import Options
 
 _EXCEPTION_LINE = re.compile(r"(?:^|\] |\) )([A-Za-z_][\w.]*(?:Error|Exception)\b(?::.*)?)$")
@@ -27,6 +27,7 @@ _EXCEPTION_LINE = re.compile(r"(?:^|\] |\) )([A-Za-z_][\w.]*(?:Error|Exception)\
 class Cluster:
     def __init__(self, folder: Path, arm: str, options: Options) -> None:
         self.log = folder / "vllm.log"
+        self._log_start = 0
         self._scratch = folder / "scratch"
         self._scratch.mkdir(mode=0o700)
         brief = {"arm": arm, "options": asdict(options), "harness": os.getpid()}
@@ -50,7 +51,17 @@ class Cluster:
         with contextlib.suppress(BrokenPipeError):
             self._driver.stdin.write(f"{order}\n".encode())
 
+    def restart(self) -> None:
+        """Replace the front end, the coordinator, the engines and their workers."""
+        self._kill_members(spare=self._driver.pid)
+        while self.alive():
+            time.sleep(0.02)
+        self._log_start = self.log.stat().st_size
+        (self._scratch / FRONT_END_ENDED).unlink(missing_ok=True)
+
     def alive(self) -> bool:
+        if (self._scratch / FRONT_END_ENDED).exists():
+            return False
         # Not reaped before `close`, so that the group's id cannot pass to another process.
         return os.waitid(os.P_PID, self._driver.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
@@ -59,7 +70,9 @@ class Cluster:
         return [_name(process) for process in processes if _has_ended(process["pid"])]
 
     def cause_of_death(self) -> str:
-        return f"{root_cause(self.log.read_text(errors='replace'))} (see {self.log})"
+        with self.log.open("rb") as log:
+            log.seek(self._log_start)
+            return f"{root_cause(log.read().decode(errors='replace'))} (see {self.log})"
 
     def dump_stacks(self, processes: list[dict[str, Any]], path: Path) -> dict[int, str]:
         """Write every process's stacks to `path`, and return the engines' by rank."""
@@ -79,15 +92,21 @@ class Cluster:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _end_processes(self) -> None:
+    def _kill_members(self, spare: int | None = None) -> None:
         deadline = time.monotonic() + 10
-        while (members := self._members()) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            members = [process for process in self._members() if process.pid != spare]
+            if not members:
+                return
             for process in members:
                 with contextlib.suppress(psutil.Error):
                     # Python's trackers outlive the rest to remove their shared memory, then exit.
                     if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
                         process.kill()
             time.sleep(0.05)
+
+    def _end_processes(self) -> None:
+        self._kill_members()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._driver.pid, signal.SIGKILL)
         self._driver.communicate()

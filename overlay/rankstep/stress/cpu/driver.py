@@ -1,14 +1,17 @@
-"""The cluster's first process: starts vLLM's front end, then runs the scenarios it is sent.
+"""The cluster's first process. It imports vLLM once, and forks a front end for each fresh start.
 
-Under spawn every child of vLLM imports this module again, which is how each gets its probe.
+The front end starts the engines, then runs the scenarios that it is sent. Under spawn every child
+of vLLM imports this module again, which is how each gets its probe.
 """
 
 from __future__ import annotations
 
 import asyncio
+import importlib
 import json
 import os
 import sys
+import time
 import traceback
 from contextlib import closing
 from pathlib import Path
@@ -29,8 +32,14 @@ def main(brief: dict[str, Any]) -> None:
     confinement.die_with_parent()
     if os.getppid() != brief["harness"]:
         return
-    probe.install(_SCRATCH)
     _prepare_for_vllm()
+    importlib.import_module("rankstep.stress.cpu.front_end")
+    while front_end := os.fork():
+        os.waitpid(front_end, 0)
+        (_SCRATCH / environment.FRONT_END_ENDED).touch()
+        # The harness removes the file when the old engines are gone and it wants new ones.
+        while (_SCRATCH / environment.FRONT_END_ENDED).exists():
+            time.sleep(0.02)
     asyncio.run(_serve(brief["arm"], Options(**brief["options"]), private_network))
 
 
@@ -54,7 +63,7 @@ async def _serve(arm: str, options: Options, private_network: bool) -> None:
     try:
         llm = start_front_end(options)
         processes: list[dict[str, Any]] = []
-        while line := await asyncio.to_thread(_next_order):
+        while line := await asyncio.to_thread(sys.stdin.buffer.readline):
             order = json.loads(line)
             scenario = SCENARIOS[order["scenario"]]
             group = Group(llm, options.dp, Path(order["history"]))
@@ -77,10 +86,6 @@ async def _serve(arm: str, options: Options, private_network: bool) -> None:
         traceback.print_exc()
     # vLLM's own shutdown can wait for ever on a stuck engine. The harness does the cleaning.
     os._exit(1)
-
-
-def _next_order() -> bytes:
-    return sys.stdin.buffer.readline()
 
 
 async def _list_processes(group: Group) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from rankstep.stress.options import OVERLAY, Options
 
 ARCHITECTURE = "RankstepMoeForCausalLM"
 MODEL_FOLDER = "model"
+FRONT_END_ENDED = "front-end-ended"
 CONTROL_VARIABLE = "RANKSTEP_STRESS_CONTROL"
 MAX_MODEL_LENGTH = 256
 MAX_SEQUENCES = 32
