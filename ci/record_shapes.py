@@ -17,7 +17,7 @@ sys.path[:0] = [str(CHECKOUT / "overlay"), str(CHECKOUT / "scripts")]
 
 from make_env import install  # noqa: E402
 from rankstep.fixes import FIXES  # noqa: E402
-from rankstep.fixes.vllm.known_shapes import KNOWN_SHAPES  # noqa: E402
+from rankstep.fixes.vllm.eras import KNOWN_SHAPES  # noqa: E402
 from rankstep.patching.fix import Need  # noqa: E402
 from rankstep.patching.shapes import Source  # noqa: E402
 

@@ -1,9 +1,9 @@
 import json
 
 import pytest
+from rankstep.fixes.vllm.known_shapes import KNOWN_SHAPES
 
 from rankstep.fixes import FIXES
-from rankstep.fixes.vllm.known_shapes import KNOWN_SHAPES
 from rankstep.hazards import HAZARDS
 from rankstep.patching.fix import Need
 from rankstep.patching.plan import make_plan

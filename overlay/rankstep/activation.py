@@ -33,7 +33,7 @@ def activate(module: ModuleType) -> None:
 def audit() -> None:
     """Notice wrappers that another project has replaced since."""
     for fix in FIXES:
-        if _state(fix.name) is State.ACTIVE and (displacement := find_displacement(fix)):
+        if LEDGER.is_active(fix.name) and (displacement := find_displacement(fix)):
             LEDGER.leave_out(fix.name, displacement)
 
 
@@ -64,10 +64,13 @@ def _summarise(plan: list[Decision]) -> str:
     for decision in plan:
         if decision.apply:
             outcome = "on" if decision.need is Need.NEEDED else f"on ({decision.reason})"
+        elif decision.leaves_gap:
+            outcome = f"left out ({decision.reason})"
         else:
-            outcome = f"{'left out' if decision.leaves_gap else 'not needed'} ({decision.reason})"
+            continue
         names[outcome].append(decision.fix.name)
-    return "; ".join(f"{', '.join(fixes)} {outcome}" for outcome, fixes in names.items())
+    parts = [f"{', '.join(fixes)} {outcome}" for outcome, fixes in names.items()]
+    return "; ".join(parts) or "no fix is needed"
 
 
 def _apply(fix: Fix, module: ModuleType) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import os
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ from enum import Enum
 
 from rankstep import boot
 from rankstep.fixes import FIXES
+from rankstep.fixes.vllm.eras import outside
 from rankstep.hazards import HAZARDS, Hazard
 from rankstep.patching.fix import Need
 from rankstep.patching.plan import Decision, make_plan
-from rankstep.patching.settings import Settings
-from rankstep.patching.shapes import Source
+from rankstep.patching.settings import Mode, Settings
+from rankstep.patching.shapes import Source, UnreadableSource
 
 
 class Status(str, Enum):
@@ -72,11 +74,20 @@ def plan_for_install(settings: Settings) -> list[Decision]:
 
 
 def assess(plan: list[Decision]) -> list[Exposure]:
-    by_fix = {decision.fix.name: decision for decision in plan}
-    return [_assess(h, [by_fix[name] for name in h.fixes]) for h in HAZARDS] if plan else []
+    source = Source.installed("vllm")
+    return [_assess(hazard, source, plan) for hazard in HAZARDS] if source else []
 
 
-def _assess(hazard: Hazard, decisions: list[Decision]) -> Exposure:
+def stock_statuses() -> dict[str, Status]:
+    return {e.hazard.id: e.status for e in assess(plan_for_install(Settings(Mode.OFF)))}
+
+
+def _assess(hazard: Hazard, source: Source, plan: list[Decision]) -> Exposure:
+    # The plan's findings say so too where the source cannot be read.
+    with contextlib.suppress(UnreadableSource):
+        if finding := outside(hazard.era, source):
+            return Exposure(hazard, _WITHOUT_FIX[finding.need], finding.reason)
+    decisions = [decision for decision in plan if decision.fix.name in hazard.fixes]
     if gaps := [decision for decision in decisions if decision.leaves_gap]:
         return Exposure(hazard, _WITHOUT_FIX[gaps[0].need], gaps[0].reason)
     if forced := [decision for decision in decisions if decision.need is Need.UNKNOWN]:

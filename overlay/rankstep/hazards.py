@@ -3,6 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum
+
+_VLLM = "https://github.com/vllm-project/vllm"
+
+
+class Change(str, Enum):
+    """Upstream changes that bring or end a hazard. They are found in the code, not the version."""
+
+    PAUSE_BY_VOTE = "the two-phase pause of vLLM 0.21"
+    TOKENS_COUNTED = "the count of tokens in flight of vLLM 0.22"
+    WAVES_CONFIRMED = "the coordinator of vLLM 0.29"
+    NO_FIRST_REQ = "the removal of FIRST_REQ in vLLM 0.33"
+    RESUME_GUARDED = "the resume check of vLLM 0.35"
+
+
+@dataclass(frozen=True)
+class Era:
+    since: Change | None = None
+    until: Change | None = None
 
 
 @dataclass(frozen=True)
@@ -11,8 +30,9 @@ class Hazard:
     symptom: str
     cause: str
     releases: str
-    upstream: tuple[str, ...]
+    era: Era
     fixes: tuple[str, ...]
+    upstream: tuple[str, ...] = ()
 
 
 HAZARDS = (
@@ -21,33 +41,75 @@ HAZARDS = (
         symptom="collective_rpc hangs after pause_generation, or the pause itself does",
         cause="the front end wakes paused ranks, and the wake-up races with the RPC to each",
         releases="vLLM 0.17-0.20",
-        upstream=(
-            "https://github.com/vllm-project/vllm/issues/36594",
-            "https://github.com/vllm-project/vllm/pull/38761",
-        ),
+        era=Era(until=Change.PAUSE_BY_VOTE),
         fixes=("announce", "no-first-req"),
+        upstream=(f"{_VLLM}/issues/36594", f"{_VLLM}/pull/38761"),
     ),
     Hazard(
         id="back-to-back",
         symptom="collective_rpc hangs after a resume that is followed at once by a pause",
         cause="resume wakes the peers, and the pause then keeps this rank out of their wave",
         releases="vLLM 0.17-0.20",
-        upstream=("https://github.com/vllm-project/vllm/pull/38761",),
+        era=Era(until=Change.PAUSE_BY_VOTE),
         fixes=("announce",),
+        upstream=(f"{_VLLM}/pull/38761",),
     ),
     Hazard(
         id="kept-request-stalls",
         symptom="a request loses a token or never ends after a keep-mode pause with clear_cache",
         cause="the async scheduler discards a token although none was in flight",
         releases="vLLM 0.17-0.21",
-        upstream=(),
+        era=Era(until=Change.TOKENS_COUNTED),
         fixes=("keep-token",),
+    ),
+    Hazard(
+        id="abort-while-paused",
+        symptom="the first request after a resume hangs, if one was cancelled during the pause",
+        cause="a FIRST_REQ that the paused ranks ignored makes the group look awake",
+        releases="vLLM 0.21-0.32",
+        era=Era(Change.PAUSE_BY_VOTE, Change.NO_FIRST_REQ),
+        fixes=("announce", "no-first-req"),
+    ),
+    Hazard(
+        id="stuck-drain",
+        symptom="wait_for_requests_to_drain never returns after a request arrived during a pause",
+        cause="the coordinator reports a wave that the paused ranks never began",
+        releases="vLLM 0.21-0.28",
+        era=Era(Change.PAUSE_BY_VOTE, Change.WAVES_CONFIRMED),
+        fixes=("announce", "no-first-req"),
+        upstream=(f"{_VLLM}/pull/51481",),
+    ),
+    Hazard(
+        id="duplicate-resume",
+        symptom="a resume hangs a group that was not paused",
+        cause="an idle rank enters the resume barrier while its peer begins a wave",
+        releases="vLLM 0.21-0.34",
+        era=Era(Change.PAUSE_BY_VOTE, Change.RESUME_GUARDED),
+        fixes=("resume-guard",),
+        upstream=(f"{_VLLM}/issues/55229",),
+    ),
+    Hazard(
+        id="overlapping-pause",
+        symptom="a pause hangs when it is sent before an earlier one has returned",
+        cause="one rank counts both pauses in one vote, and its peer opens a second",
+        releases="vLLM 0.21-0.35",
+        era=Era(since=Change.PAUSE_BY_VOTE),
+        fixes=("local-repeat",),
+    ),
+    Hazard(
+        id="forward-while-paused",
+        symptom="pausing a paused group runs forward passes, perhaps on half-updated weights",
+        cause="each pause steps the ranks to a new vote",
+        releases="vLLM 0.21-0.35",
+        era=Era(since=Change.PAUSE_BY_VOTE),
+        fixes=("local-repeat",),
     ),
 )
 
 # Named beside every verdict, so that a clean one is not read as covering them.
 NOT_COVERED = (
-    "vLLM: a cross-rank RPC without a pause; sleep and wake-up; elastic EP",
-    "vLLM 0.21 and later: the hangs of its two-phase pause, such as a repeated pause or resume",
+    "vLLM: a cross-rank RPC without a pause; requests to a sleeping or half-woken group",
+    "vLLM: elastic EP; fault tolerance; failed RPCs under tensor parallelism",
+    "vLLM 0.21 and later: a resume that overlaps a pause; pausing or resuming servers in turn",
     "TensorRT-LLM: the autotuner's warm-up",
 )

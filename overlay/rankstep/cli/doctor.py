@@ -14,6 +14,7 @@ from rankstep.errors import ExitStatus
 from rankstep.exposure import Status, assess, find_package, find_trigger, plan_for_install
 from rankstep.fixes import FIXES
 from rankstep.hazards import HAZARDS, NOT_COVERED
+from rankstep.patching.fix import Need
 from rankstep.patching.settings import Settings, read_settings
 
 SUMMARY = "Say which hazards this install has, and which fixes apply."
@@ -84,18 +85,21 @@ def _lines(report: dict[str, Any]) -> list[str]:
         lines += [
             "This Python has no vLLM, so there is nothing to fix. Install rankstep into the",
             "environment that runs your engines, on every node. It knows these hazards:",
-            *(f"  {h.id:<21}{h.releases}: {h.symptom}" for h in HAZARDS),
+            *(f"  {h.id:<22}{h.releases}: {h.symptom}" for h in HAZARDS),
             "To see one hang and be cured without a GPU, run scripts/first-run in the checkout.",
         ]
     else:
         lines.append("Hazards (MoE models with data parallelism)")
         for hazard in report["hazards"]:
-            lines.append(f"  {hazard['id']:<21}{hazard['status']:<16}{hazard['reason']}")
-            lines.append(f"  {'':<21}symptom: {hazard['symptom']}")
+            lines.append(f"  {hazard['id']:<22}{hazard['status']:<16}{hazard['reason']}")
+            if hazard["status"] not in (Status.FIXED_UPSTREAM, Status.NOT_APPLICABLE):
+                lines.append(f"  {'':<22}symptom: {hazard['symptom']}")
         lines += ["", "Fixes"]
         for fix in report["fixes"]:
-            state, why = ("applies", "summary") if fix["applies"] else ("not applied", "reason")
-            lines.append(f"  {fix['name']:<21}{state:<16}{fix[why]}")
+            if fix["applies"]:
+                lines.append(f"  {fix['name']:<22}{'applies':<16}{fix['summary']}")
+            elif fix["need"] not in (Need.FIXED_UPSTREAM, Need.NOT_APPLICABLE):
+                lines.append(f"  {fix['name']:<22}{'left out':<16}{fix['reason']}")
     return [*lines, "", "Neither checked nor cured", *(f"  {gap}" for gap in NOT_COVERED)]
 
 

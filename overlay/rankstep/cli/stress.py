@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rankstep.errors import ExitStatus, UsageError
-from rankstep.exposure import find_package, find_trigger
+from rankstep.exposure import Status, find_package, find_trigger, stock_statuses
 from rankstep.fixes import FIXES
 from rankstep.patching.settings import Mode, read_settings
 from rankstep.stress.controls import CONTROLS
@@ -28,7 +28,8 @@ _SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("scenarios", nargs="*", metavar="SCENARIO", help="which to run (default: all)")
+    add("scenarios", nargs="*", metavar="SCENARIO", help="default: those for this vLLM's hazards")
+    add("--all", action="store_true", help="run every scenario, whatever hazards this vLLM has")
     add("--list", action="store_true", help="list the scenarios and negative controls")
     add("--target", choices=["vllm"], default="vllm", help="the engine under test")
     arms = parser.add_mutually_exclusive_group().add_argument
@@ -58,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         _print_list(as_json=arguments.json)
         return ExitStatus.HOLDS
     options = Options(
-        scenarios=_chosen_scenarios(arguments.scenarios),
+        scenarios=_chosen_scenarios([*arguments.scenarios, *(SCENARIOS if arguments.all else ())]),
         arms=_chosen_arms(arguments, mode),
         dp=arguments.dp,
         seed=arguments.seed,
@@ -93,7 +94,11 @@ def _chosen_scenarios(names: list[str]) -> tuple[str, ...]:
             close = difflib.get_close_matches(name, SCENARIOS, n=1)
             hint = f"did you mean {close[0]}?" if close else f"use {', '.join(SCENARIOS)}"
             raise UsageError(f"unknown scenario {name!r}; {hint}")
-    return chosen or tuple(SCENARIOS)
+    if chosen:
+        return chosen
+    absent = (Status.FIXED_UPSTREAM, Status.NOT_APPLICABLE)
+    idle = {hazard for hazard, status in stock_statuses().items() if status in absent}
+    return tuple(name for name, s in SCENARIOS.items() if (s.companion_of or name) not in idle)
 
 
 def _chosen_arms(arguments: argparse.Namespace, mode: Mode) -> tuple[str, ...]:
@@ -132,7 +137,7 @@ def _print_list(*, as_json: bool) -> None:
     for title, key in (("Scenarios", "scenarios"), ("Negative controls (--control)", "controls")):
         print(title)
         for name, summary in listing[key].items():
-            print(f"  {name:<21}{summary}")
+            print(f"  {name:<22}{summary}")
 
 
 def _integer(lowest: int, highest: int) -> Callable[[str], int]:

@@ -36,6 +36,9 @@ class Ledger:
             "fixes": {name: asdict(entry) for name, entry in self.entries.items()},
         }
 
+    def is_active(self, fix: str) -> bool:
+        return fix in self.entries and self.entries[fix].state is State.ACTIVE
+
     def leave_out(self, fix: str, reason: str) -> None:
         """Record that a fix which was to be applied is not in force after all."""
         entry = Entry(State.LEFT_OUT, reason)

@@ -36,9 +36,10 @@ class Source:
     def defines(self, function: str) -> bool:
         return self._find(function) is not None
 
-    def attributes_used(self, function: str) -> set[str]:
-        node = self._find(function)
-        return {n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute)} if node else set()
+    def code_of(self, function: str) -> str:
+        """Its statements in a standard spelling, without comments or docstring."""
+        body = getattr(self._find(function), "body", [])
+        return "\n".join(ast.unparse(node) for node in body if not _is_remark(node))
 
     def _find(self, function: str) -> ast.AST | None:
         file, _, qualified_name = function.partition(":")

@@ -34,10 +34,10 @@ def apply_fix(fix: Fix, module: ModuleType, *, over_others: bool = False) -> Non
         setattr(owner, name, wrapper)
 
 
-def find_displacement(fix: Fix) -> str | None:
+def find_displacement(fix: Fix, subclass: type | None = None) -> str | None:
     """Say who has put something else where a wrapper of `fix` was."""
     for wrap in fix.wraps:
-        method = getattr(getattr(sys.modules[fix.module], wrap.owner), wrap.method)
+        method = getattr(subclass or getattr(sys.modules[fix.module], wrap.owner), wrap.method)
         if not _carries(method, fix):
             return f"{wrap.owner}.{wrap.method} was replaced by {_origin(method)}"
     return None

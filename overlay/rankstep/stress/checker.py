@@ -12,6 +12,8 @@ from rankstep.stress.verdict import Result, Verdict
 
 MAX_FINDINGS = 20
 _FORWARDS = ("forward", "dummy")
+_PAUSES = ("pause_generation", "sleep")
+_RESUMES = ("resume_generation", "wake_up")
 
 
 @dataclass
@@ -38,6 +40,9 @@ class Checker:
         self._updates_begun = 0
         self._updates_done = 0
         self._paused = False
+        self._pause_mode = ""
+        self._pause_has_returned = False
+        self._repeated_pauses: set[int] = set()
         self._last_time = 0.0
 
     def feed(self, event: Event) -> None:
@@ -107,20 +112,28 @@ class Checker:
             self._updates_begun += 1
         elif event["name"] == "abort" and event["request"] in self.requests:
             self.requests[event["request"]].may_abort = True
-        elif event["name"] == "pause_generation":
-            self._paused = True
+        elif event["name"] in _RESUMES:
+            self._pause_has_returned = False
+        elif event["name"] in _PAUSES:
+            # After keep, a wait has to run the kept requests.
+            if self._pause_has_returned and (self._pause_mode, event["mode"]) != ("keep", "wait"):
+                self._repeated_pauses.add(event["id"])
+            self._paused, self._pause_mode = True, event["mode"]
             for request in self.requests.values():
                 request.met_pause = True
                 request.may_abort |= event["mode"] == "abort"
 
     def _on_return(self, event: Event) -> None:
         name = self.calls.pop(event["id"])["name"]
+        self._repeated_pauses.discard(event["id"])
         if "error" in event:
             self._violate(f"{name} failed: {event['error']}")
         elif name == "collective_rpc":
             self._updates_done += 1
+        elif name in _PAUSES:
+            self._pause_has_returned = True
         elif name == "resume_generation":
-            self._paused = any(call["name"] == "pause_generation" for call in self.calls.values())
+            self._paused = any(call["name"] in _PAUSES for call in self.calls.values())
 
     def _on_request(self, event: Event) -> None:
         aborting = any(call.get("mode") == "abort" for call in self.calls.values())
@@ -164,6 +177,9 @@ class Checker:
 
     def _on_enter(self, event: Event) -> None:
         rank, place = event["rank"], event["place"]
+        if place in _FORWARDS and self._repeated_pauses:
+            self._repeated_pauses.clear()
+            self._violate(f"rank {rank} ran a forward in a group that was already paused")
         for other, other_place in self.places.items():
             if place == "update" and other_place in _FORWARDS:
                 self._violate(f"a forward on rank {other} overlaps the update on rank {rank}")

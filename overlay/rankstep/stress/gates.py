@@ -16,9 +16,6 @@ from pathlib import Path
 from rankstep.stress.group import Group, eventually
 from rankstep.stress.history import Reader
 
-# For a busy engine's input thread to queue what was sent. What the rank does next shows if it did.
-_DELIVERY_SECONDS = 0.1
-
 
 class Sightings:
     """The collectives that each rank's worker has entered since this object was made, in order."""
@@ -57,19 +54,55 @@ async def coordinator_held(group: Group) -> AsyncIterator[Callable[[], None]]:
 
 
 @asynccontextmanager
+async def stepping_alone(group: Group, rank: int, max_tokens: int = 8) -> AsyncIterator[bool]:
+    """Keep `rank` in a request's first forward, with its peers not yet woken. Yields if it is."""
+    await group.settle()
+    with Sightings(group) as seen:
+        async with coordinator_held(group):
+            group.submit(rank, max_tokens=max_tokens)
+            yield await eventually(lambda: "forward" in seen.on(rank)) and not seen.on_peers_of(
+                rank
+            )
+
+
+@asynccontextmanager
 async def rank_busy(group: Group, rank: int) -> AsyncIterator[None]:
     """What is sent to the rank meanwhile reaches its loop in one burst."""
-    latch = Path(f"latch-{uuid.uuid4()}").absolute()
-    # The worker makes the latch, and stays until it is gone.
+    latch = _new_latch()
     held = group.ask(rank, "collective_rpc", "hold_at_latch", None, (str(latch),))
-    while not (latch.exists() or held.done()):
-        await asyncio.sleep(0.002)
+    async with _while_held(latch):
+        while not (latch.exists() or held.done()):
+            await asyncio.sleep(0.002)
+        yield
+    await held
+
+
+@asynccontextmanager
+async def rank_busy_later(group: Group, rank: int, forwards: int) -> AsyncIterator[None]:
+    """Like `rank_busy`, from the end of the rank's next `forwards` forwards."""
+    latch = _new_latch()
+    await group.ask(rank, "collective_rpc", "hold_later", None, (str(latch), forwards))
+    async with _while_held(latch):
+        yield
+
+
+@asynccontextmanager
+async def _while_held(latch: Path) -> AsyncIterator[None]:
+    # The worker makes the latch, and stays until it is gone.
     try:
         yield
-        await asyncio.sleep(_DELIVERY_SECONDS)
+        await delivery()
     finally:
         latch.unlink(missing_ok=True)
-        await held
+
+
+def _new_latch() -> Path:
+    return Path(f"latch-{uuid.uuid4()}").absolute()
+
+
+async def delivery() -> None:
+    """Time for what was sent to reach the queue of an engine that cannot answer."""
+    await asyncio.sleep(0.1)
 
 
 async def confirm_paused(group: Group, ranks: list[int]) -> bool:
@@ -83,3 +116,7 @@ async def confirm_paused(group: Group, ranks: list[int]) -> bool:
     confirmed = await eventually(asking.done)
     asking.cancel()
     return confirmed
+
+
+async def queued_while_paused(group: Group, request: str, rank: int) -> bool:
+    return await eventually(lambda: group.was_sent(request)) and await confirm_paused(group, [rank])

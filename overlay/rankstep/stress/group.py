@@ -13,6 +13,8 @@ from rankstep.stress import model
 from rankstep.stress.history import Writer
 
 _OUTCOMES = {"length": "complete", "abort": "aborted"}
+# Stock 0.29-0.32 rightly takes until the coordinator's next report: 5 s, polled each second.
+_DRAIN_SECONDS = 8
 # Shared by the scenarios of a cluster, whose engines may remember an earlier one's requests.
 _IDS = itertools.count(1)
 
@@ -38,6 +40,22 @@ class Group:
     async def resume(self) -> None:
         with self._call("resume_generation"):
             await self.llm.resume_generation()
+
+    async def sleep(self) -> None:
+        with self._call("sleep", mode="abort"):
+            await self.llm.sleep(level=1)
+
+    async def wake_up(self, tag: str) -> None:
+        with self._call("wake_up", tag=tag):
+            await self.llm.wake_up([tag])
+
+    async def wait_for_drain(self) -> None:
+        with self._call("wait_for_requests_to_drain"):
+            waiting = asyncio.create_task(self.llm.wait_for_requests_to_drain(_DRAIN_SECONDS))
+            # This call has its own time limit, so its silence is not a hang.
+            while not await eventually(waiting.done):
+                self.history.record("waiting")
+            await waiting
 
     async def abort(self, request_id: str) -> None:
         with self._call("abort", request=request_id):
@@ -76,6 +94,9 @@ class Group:
         """Wait until no request is open and the front end has heard that the wave is over."""
         await self.drain()
         await eventually(self.believed_idle)
+
+    def peers_of(self, rank: int) -> list[int]:
+        return [peer for peer in range(self.dp) if peer != rank]
 
     def believed_idle(self) -> bool:
         return not self.llm.engine_core.dp_engines_running()

@@ -8,8 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from rankstep.errors import ExitStatus, UsageError
-from rankstep.exposure import Status, assess, plan_for_install
-from rankstep.patching.settings import Mode, Settings
+from rankstep.exposure import Status, stock_statuses
 from rankstep.stress.checker import Checker
 from rankstep.stress.cpu.cluster import Cluster
 from rankstep.stress.display import Display
@@ -41,8 +40,7 @@ def run_stress(options: Options, folder: RunFolder, display: Display) -> ExitSta
 
 
 def _known_to_fail_on_stock(options: Options) -> list[str]:
-    stock = assess(plan_for_install(Settings(Mode.OFF)))
-    exposed = [exposure.hazard.id for exposure in stock if exposure.status is Status.EXPOSED]
+    exposed = [name for name, status in stock_statuses().items() if status is Status.EXPOSED]
     return [
         name
         for name in exposed

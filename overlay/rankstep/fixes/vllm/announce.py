@@ -4,7 +4,7 @@ Symptom: after a pause, one rank waits in a dummy batch and another in `collecti
 Cause: a stock engine wakes its peers without setting `engines_running`, so a pause or abort that
 follows can leave it idle while they step. Once the flag is set, it steps to the wave's closing
 all-reduce whatever arrives, and its pause cannot return earlier.
-Not needed from vLLM's two-phase pause on (https://github.com/vllm-project/vllm/pull/39366).
+Not needed from vLLM 0.33, whose engines do this.
 """
 
 from __future__ import annotations
@@ -12,9 +12,28 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from rankstep.fixes.vllm.waves import RELIED_ON, covers, judge
+from rankstep.fixes.vllm.eras import CLIENT, CORE, DP_ENGINE, needed_in
+from rankstep.fixes.vllm.scope import covers_engine
+from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
+# Shared with `no-first-req`, so that the two halves stand or fall together.
+_RELIED_ON = (
+    f"{DP_ENGINE}._handle_client_request",
+    f"{DP_ENGINE}._has_global_unfinished_reqs",
+    f"{DP_ENGINE}.add_request",
+    f"{DP_ENGINE}.resume_scheduler",
+    f"{DP_ENGINE}.run_busy_loop",
+    f"{CORE}:EngineCoreProc._handle_client_request",
+    f"{CORE}:EngineCoreProc._process_input_queue",
+    f"{CORE}:EngineCoreProc.has_work",
+    f"{CORE}:EngineCoreProc.pause_scheduler",
+    f"{CLIENT}:AsyncMPClient._call_utility_async",
+    f"{CLIENT}:DPAsyncMPClient.__init__",
+    f"{CLIENT}:DPAsyncMPClient.add_request_async",
+    "v1/engine/coordinator.py:DPCoordinatorProc.process_input_socket",
+    "v1/core/sched/scheduler.py:Scheduler.get_num_unfinished_requests",
+)
 _MODULE = "vllm.v1.engine.core"
 _TO_COORDINATOR = -1
 # The utility call by which a front end asks whether this engine announces its waves.
@@ -28,7 +47,7 @@ def announce_wave(engine: Any) -> None:
 
 
 def _starts_own_waves(engine: Any) -> bool:
-    return bool(engine.has_coordinator) and covers(ANNOUNCE.name, engine.vllm_config)
+    return covers_engine(ANNOUNCE.name, engine)
 
 
 def _announce_after(handle_client_request: Method) -> Method:
@@ -68,6 +87,6 @@ ANNOUNCE = Fix(
         Wrap("DPEngineCoreProc", "_handle_client_request", _announce_after),
         Wrap("DPEngineCoreProc", "add_request", _never_from_an_old_wave),
     ),
-    relies_on=RELIED_ON,
-    judge=judge,
+    relies_on=_RELIED_ON,
+    judge=needed_in(Era(until=Change.NO_FIRST_REQ), _RELIED_ON),
 )

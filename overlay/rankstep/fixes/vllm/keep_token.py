@@ -11,27 +11,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from rankstep.fixes.vllm.known_shapes import needed_if_known
-from rankstep.fixes.vllm.waves import judge_pause_support
-from rankstep.patching.fix import Finding, Fix, Method, Need, Wrap
-from rankstep.patching.shapes import Source
+from rankstep.fixes.vllm.eras import CORE, needed_in
+from rankstep.hazards import Change, Era
+from rankstep.patching.fix import Fix, Method, Wrap
 
-_RESET = "v1/core/sched/scheduler.py:Scheduler.reset_prefix_cache"
 _RELIED_ON = (
-    _RESET,
+    "v1/core/sched/scheduler.py:Scheduler.reset_prefix_cache",
     "v1/core/sched/async_scheduler.py:AsyncScheduler._update_request_with_output",
-    "v1/engine/core.py:EngineCore.reset_prefix_cache",
+    f"{CORE}:EngineCore.reset_prefix_cache",
 )
-
-
-def _judge(source: Source) -> Finding:
-    if finding := judge_pause_support(source):
-        return finding
-    if source.defines(_RESET) and "discard_latest_async_tokens" not in source.attributes_used(
-        _RESET
-    ):
-        return Finding(Need.FIXED_UPSTREAM, "this vLLM counts the tokens in flight")
-    return needed_if_known(source, _RELIED_ON, "this vLLM drops a token after a cache reset")
 
 
 def _spare_settled_requests(reset_prefix_cache: Method) -> Method:
@@ -58,5 +46,5 @@ KEEP_TOKEN = Fix(
     module="vllm.v1.engine.core",
     wraps=(Wrap("DPEngineCoreProc", "reset_prefix_cache", _spare_settled_requests),),
     relies_on=_RELIED_ON,
-    judge=_judge,
+    judge=needed_in(Era(until=Change.TOKENS_COUNTED), _RELIED_ON),
 )

@@ -2,8 +2,9 @@
 
 Symptom: a request arrives during a pause, and the next `collective_rpc` hangs.
 Cause: the client's FIRST_REQ starts a wave although the ranks are paused, and that START races
-with the RPC to each of them. Only an engine knows whether it will step, so engines announce.
-Not needed from vLLM's two-phase pause on (https://github.com/vllm-project/vllm/pull/39366).
+with the RPC to each of them. From 0.21 they ignore it, and the group is then taken to be awake
+when it is not. Only an engine knows whether it will step, so engines announce.
+Not needed from vLLM 0.33, which has no FIRST_REQ.
 
 Without FIRST_REQ, an engine that does not announce would step alone on its first request. So the
 client stays stock until each of its engines has said that it announces.
@@ -18,11 +19,17 @@ import weakref
 from typing import Any
 
 from rankstep.fixes.vllm.announce import ANNOUNCE, ROLL_CALL
-from rankstep.fixes.vllm.waves import RELIED_ON, covers, judge
+from rankstep.fixes.vllm.scope import covers
 from rankstep.patching.fix import Fix, Method, Wrap
 from rankstep.patching.ledger import LEDGER
 
 _MODULE = "vllm.v1.engine.core_client"
+_LEAVES_PAUSED = {
+    "pause_scheduler": True,
+    "sleep": True,
+    "resume_scheduler": False,
+    "wake_up": False,
+}
 
 
 class _FirstReqFilter:
@@ -34,6 +41,7 @@ class _FirstReqFilter:
         self._client: Any = weakref.proxy(client)
         self._roll_call: asyncio.Task[None] | None = None
         self._engines_announce = False
+        self.paused_by_this_client = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._socket, name)
@@ -42,8 +50,10 @@ class _FirstReqFilter:
         decode = sys.modules[_MODULE].msgspec.msgpack.decode
         if self._engines_announce and decode(message)[0] == "FIRST_REQ":
             # As on stock, so that a drain does not return before the coordinator has reported.
-            self._client.engines_running = True
+            # Paused ranks begin no wave, and the drain would wait for nothing.
+            self._client.engines_running |= not self.paused_by_this_client
         else:
+            self.start_roll_call()
             await self._socket.send(message)
 
     def start_roll_call(self) -> None:
@@ -78,12 +88,12 @@ def _install_filter(init: Method) -> Method:
     return wrapper
 
 
-def _call_roll_on_first_use(ensure_output_queue_task: Method) -> Method:
-    def wrapper(self: Any) -> None:
-        ensure_output_queue_task(self)
-        # The constructor calls this before it has made the socket.
+def _watch_control_calls(call_utility_async: Method) -> Method:
+    async def wrapper(self: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         if isinstance(socket := getattr(self, "first_req_send_socket", None), _FirstReqFilter):
             socket.start_roll_call()
+            socket.paused_by_this_client = _LEAVES_PAUSED.get(method, socket.paused_by_this_client)
+        return await call_utility_async(self, method, *args, **kwargs)
 
     return wrapper
 
@@ -94,9 +104,9 @@ NO_FIRST_REQ = Fix(
     module=_MODULE,
     wraps=(
         Wrap("DPAsyncMPClient", "__init__", _install_filter),
-        Wrap("DPAsyncMPClient", "_ensure_output_queue_task", _call_roll_on_first_use),
+        Wrap("DPAsyncMPClient", "_call_utility_async", _watch_control_calls),
     ),
-    relies_on=RELIED_ON,
-    judge=judge,
+    relies_on=ANNOUNCE.relies_on,
+    judge=ANNOUNCE.judge,
     needs=(ANNOUNCE.name,),
 )

@@ -26,6 +26,9 @@ class Batch:
         self._embedding = torch.tensor(model.EMBEDDING)
         self._sequences: dict[str, _Sequence] = {}
 
+    def forget_cache(self) -> None:
+        self._cache.zero_()
+
     def follow(self, step: Any) -> None:
         for request_id in step.finished_req_ids:
             self._sequences.pop(request_id, None)

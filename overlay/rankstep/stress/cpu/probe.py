@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rankstep import boot
-from rankstep.patching.ledger import LEDGER, State
+from rankstep.patching.ledger import LEDGER
 
 _STACKS_SIGNAL = signal.SIGURG
 _LEDGER_SIGNAL = signal.SIGWINCH
@@ -21,7 +21,7 @@ _LEDGER_SIGNAL = signal.SIGWINCH
 
 def install(scratch: Path) -> None:
     def write_ledger(*_: object) -> None:
-        active = [name for name, entry in LEDGER.entries.items() if entry.state is State.ACTIVE]
+        active = [name for name in LEDGER.entries if LEDGER.is_active(name)]
         draft = scratch / f"{os.getpid()}.draft"
         draft.write_text(json.dumps({"hooked": boot.is_installed(), "fixes": active}))
         draft.replace(draft.with_suffix(".ledger"))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,9 @@ class HarnessWorker(worker_base.WorkerBase):  # type: ignore[misc]
         self._dp_rank: int = parallel.data_parallel_rank
         self._history = Writer(Path(os.devnull))
         self._sampled: Any = None
+        self._released: set[str] = set()
+        self._latch_after: dict[int, str] = {}
+        self._forwards = 0
         dist.init_process_group(
             "gloo",
             init_method=f"tcp://127.0.0.1:{parallel.get_next_dp_init_port()}",
@@ -89,7 +94,7 @@ class HarnessWorker(worker_base.WorkerBase):  # type: ignore[misc]
         # As on a GPU, a step without tokens joins no collective; the engine runs a dummy batch.
         if not counts:
             return _output({})
-        with self._history.inside(self._dp_rank, "forward"):
+        with self._forward("forward"):
             hidden = torch.stack([self._batch.attend(*item) for item in counts.items()])
             tokens = zip(counts, self._shard.forward(hidden), strict=True)
         self._sampled = _output({name: self._batch.accept(name, token) for name, token in tokens})
@@ -100,8 +105,25 @@ class HarnessWorker(worker_base.WorkerBase):  # type: ignore[misc]
         return sampled
 
     def execute_dummy_batch(self) -> None:
-        with self._history.inside(self._dp_rank, "dummy"):
+        with self._forward("dummy"):
             self._shard.forward(torch.zeros(0, model.HIDDEN, dtype=torch.int64))
+
+    def sleep(self, level: int = 1) -> None:
+        self._released = {"weights", "kv_cache"}
+        self._batch.forget_cache()
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        self._released -= set(tags or self._released)
+
+    @contextmanager
+    def _forward(self, place: str) -> Iterator[None]:
+        if self._released:
+            raise RuntimeError(f"a forward touched released memory: {sorted(self._released)}")
+        with self._history.inside(self._dp_rank, place):
+            yield
+        self._forwards += 1
+        if latch := self._latch_after.pop(self._forwards, None):
+            self.hold_at_latch(latch)
 
     # The harness calls the rest through `collective_rpc`.
 
@@ -119,6 +141,9 @@ class HarnessWorker(worker_base.WorkerBase):  # type: ignore[misc]
             Path(latch).touch()
             while os.path.exists(latch):
                 time.sleep(0.002)
+
+    def hold_later(self, latch: str, forwards: int) -> None:
+        self._latch_after[self._forwards + forwards] = latch
 
     def process_ids(self) -> tuple[int, int]:
         return os.getppid(), os.getpid()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rankstep.stress.group import Group
@@ -23,7 +24,12 @@ class _Arrival:
     abort_after: float | None
 
 
-async def _cycle(group: Group, rng: random.Random) -> None:
+async def hammer_cycle(
+    group: Group,
+    rng: random.Random,
+    pause: Callable[..., Awaitable[None]],
+    resume: Callable[[], Awaitable[None]],
+) -> None:
     # All is drawn before any wait, so that a seed gives the same calls whatever the timing.
     before_pause, at_pause, while_paused, at_update, at_resume = (
         _draw_burst(rng, group.dp, chance) for chance in (0.5, 0.5, 0.4, 0.3, 0.3)
@@ -39,7 +45,7 @@ async def _cycle(group: Group, rng: random.Random) -> None:
     await asyncio.sleep(lead)
     senders += _start(group, at_pause)
     met = bool(group.open_requests)
-    await group.pause(mode, clear_cache=clear_cache)
+    await pause(mode, clear_cache=clear_cache)
     senders += _start(group, while_paused)
     await asyncio.sleep(dwell)
     if met or group.open_requests:
@@ -47,7 +53,7 @@ async def _cycle(group: Group, rng: random.Random) -> None:
     senders += _start(group, at_update)
     await group.update()
     senders += _start(group, at_resume)
-    await group.resume()
+    await resume()
     await asyncio.gather(*senders)
 
 
@@ -88,5 +94,5 @@ HAMMER = Scenario(
     summary="seeded bursts of requests and aborts against pause, update and resume in all modes",
     races=(REQUEST_MEETS_PAUSE,),
     default_cycles=40,
-    cycle=_cycle,
+    cycle=lambda group, rng: hammer_cycle(group, rng, group.pause, group.resume),
 )

@@ -5,7 +5,14 @@ from __future__ import annotations
 import asyncio
 import random
 
-from rankstep.stress.gates import Sightings, confirm_paused, coordinator_held, rank_busy
+from rankstep.stress.gates import (
+    Sightings,
+    confirm_paused,
+    coordinator_held,
+    queued_while_paused,
+    rank_busy,
+    stepping_alone,
+)
 from rankstep.stress.group import Group, eventually
 from rankstep.stress.scenarios.scenario import Scenario
 
@@ -31,9 +38,7 @@ async def _update_after_request_while_paused(group: Group, rank: int) -> None:
     await group.pause("keep")
     idle = await eventually(group.believed_idle)
     async with coordinator_held(group) as release_coordinator:
-        request = group.submit(rank)
-        queued = await eventually(lambda: group.was_sent(request))
-        queued = queued and await confirm_paused(group, [rank])
+        queued = await queued_while_paused(group, group.submit(rank), rank)
         with Sightings(group) as seen:
             async with rank_busy(group, rank):
                 release_coordinator()
@@ -52,15 +57,9 @@ async def pause_before_start(
 
     Returns whether that order came about.
     """
-    await group.settle()
-    peers = [peer for peer in range(group.dp) if peer != rank]
-    with Sightings(group) as seen:
-        async with coordinator_held(group):
-            group.submit(rank, max_tokens=max_tokens)
-            alone = await eventually(lambda: "forward" in seen.on(rank))
-            alone = alone and not seen.on_peers_of(rank)
-            pause = asyncio.create_task(group.pause(mode, clear_cache=clear_cache))
-            peers_paused = await confirm_paused(group, peers)
+    async with stepping_alone(group, rank, max_tokens) as alone:
+        pause = asyncio.create_task(group.pause(mode, clear_cache=clear_cache))
+        peers_paused = await confirm_paused(group, group.peers_of(rank))
     await pause
     return alone and peers_paused
 

@@ -20,6 +20,8 @@ class Scenario:
     races: tuple[str, ...]
     default_cycles: int
     cycle: Callable[[Group, random.Random], Awaitable[None]]
+    # For one that forces no hazard: it runs by default only where this hazard is present.
+    companion_of: str | None = None
     # Whether stock fails it only under async scheduling.
     needs_async_scheduling: bool = False
 

@@ -1,0 +1,55 @@
+"""A pause of a group that has already voted to pause opens no new vote.
+
+Symptom: a retried or overlapping pause hangs, or runs dummy batches during the weight update.
+Cause: every pause starts the rank stepping towards a vote. A second one that reaches one rank
+before the first vote and another after it leaves the later rank stepping alone.
+Still needed on vLLM 0.35.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankstep.fixes.vllm.agree import AGREE, VOTE_FUNCTIONS, agreed, only_if_unanimous
+from rankstep.fixes.vllm.eras import needed_in
+from rankstep.hazards import Change, Era
+from rankstep.patching.fix import Fix, Method, Wrap
+
+
+def _notice_repeat(pause_scheduler: Method) -> Method:
+    def wrapper(self: Any, mode: str = "abort", *args: Any, **kwargs: Any) -> Any:
+        # After keep, a wait runs the kept requests to their end, which takes every rank.
+        thaws = mode == "wait" and self.scheduler.pause_state.name == "PAUSED_ALL"
+        voted = self.ignore_start_dp_wave and not self.pending_pause
+        self._rankstep_repeat = voted and not thaws and agreed(self, LOCAL_REPEAT.name)
+        try:
+            return pause_scheduler(self, mode, *args, **kwargs)
+        finally:
+            self._rankstep_repeat = False
+
+    return wrapper
+
+
+def _without_vote_on_repeat(pause_complete: Method) -> Method:
+    def wrapper(self: Any) -> Any:
+        if getattr(self, "_rankstep_repeat", False):
+            return not self.has_work()
+        return pause_complete(self)
+
+    return wrapper
+
+
+LOCAL_REPEAT = only_if_unanimous(
+    Fix(
+        name="local-repeat",
+        summary="pausing a paused group opens no new vote",
+        module=AGREE.module,
+        wraps=(
+            Wrap("DPEngineCoreProc", "pause_scheduler", _notice_repeat),
+            Wrap("DPEngineCoreProc", "_pause_complete", _without_vote_on_repeat),
+        ),
+        relies_on=VOTE_FUNCTIONS,
+        judge=needed_in(Era(since=Change.PAUSE_BY_VOTE), VOTE_FUNCTIONS),
+        needs=(AGREE.name,),
+    )
+)
