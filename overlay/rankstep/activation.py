@@ -26,7 +26,7 @@ def activate(module: ModuleType) -> None:
             LEDGER.mode = None
             raise
     for fix in FIXES:
-        if fix.module == module.__name__ and _state(fix.name) is not State.LEFT_OUT:
+        if fix.module == module.__name__ and LEDGER.is_wanted(fix.name):
             _apply(fix, module)
 
 
@@ -34,7 +34,7 @@ def audit() -> None:
     """Notice wrappers that another project has replaced since."""
     for fix in FIXES:
         if LEDGER.is_active(fix.name) and (displacement := find_displacement(fix)):
-            LEDGER.leave_out(fix.name, displacement)
+            LEDGER.leave_out([fix.name], displacement)
 
 
 def _open_ledger() -> None:
@@ -50,7 +50,8 @@ def _open_ledger() -> None:
     vllm = sys.modules["vllm"]
     plan = make_plan(FIXES, Source(Path(vllm.__path__[0])), settings)
     for decision in plan:
-        state = State.ARMED if decision.apply else State.LEFT_OUT
+        unapplied = State.LEFT_OUT if decision.leaves_gap else State.NOT_NEEDED
+        state = State.ARMED if decision.apply else unapplied
         LEDGER.entries[decision.fix.name] = Entry(state, decision.reason)
     line = f"vLLM {getattr(vllm, '__version__', '(no version)')}: {_summarise(plan)}"
     if any(decision.leaves_gap for decision in plan):
@@ -74,16 +75,12 @@ def _summarise(plan: list[Decision]) -> str:
 
 
 def _apply(fix: Fix, module: ModuleType) -> None:
-    if lost := [name for name in fix.needs if _state(name) is State.LEFT_OUT]:
-        LEDGER.leave_out(fix.name, f"it needs {lost[0]}")
+    if lost := [name for name in fix.needs if LEDGER.is_lacking(name)]:
+        LEDGER.leave_out([fix.name], f"it needs {lost[0]}")
         return
     try:
         apply_fix(fix, module, over_others=LEDGER.mode is Mode.FORCE)
     except CannotWrap as error:
-        LEDGER.leave_out(fix.name, str(error))
+        LEDGER.leave_out([fix.name], str(error))
     else:
         LEDGER.entries[fix.name] = Entry(State.ACTIVE, LEDGER.entries[fix.name].reason)
-
-
-def _state(fix: str) -> State:
-    return LEDGER.entries[fix].state if fix in LEDGER.entries else State.LEFT_OUT

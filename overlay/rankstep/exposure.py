@@ -11,8 +11,8 @@ from enum import Enum
 from rankstep import boot
 from rankstep.fixes import FIXES
 from rankstep.fixes.vllm.eras import outside
-from rankstep.hazards import HAZARDS, Hazard
-from rankstep.patching.fix import Need
+from rankstep.hazards import HAZARDS, Era, Hazard
+from rankstep.patching.fix import Finding, Need
 from rankstep.patching.plan import Decision, make_plan
 from rankstep.patching.settings import Mode, Settings
 from rankstep.patching.shapes import Source, UnreadableSource
@@ -82,11 +82,17 @@ def stock_statuses() -> dict[str, Status]:
     return {e.hazard.id: e.status for e in assess(plan_for_install(Settings(Mode.OFF)))}
 
 
-def _assess(hazard: Hazard, source: Source, plan: list[Decision]) -> Exposure:
-    # The plan's findings say so too where the source cannot be read.
+def outside_installed(era: Era, source: Source | None = None) -> Finding | None:
+    # The plan's findings say so where the source cannot be read.
     with contextlib.suppress(UnreadableSource):
-        if finding := outside(hazard.era, source):
-            return Exposure(hazard, _WITHOUT_FIX[finding.need], finding.reason)
+        if source := source or Source.installed("vllm"):
+            return outside(era, source)
+    return None
+
+
+def _assess(hazard: Hazard, source: Source, plan: list[Decision]) -> Exposure:
+    if finding := outside_installed(hazard.era, source):
+        return Exposure(hazard, _WITHOUT_FIX[finding.need], finding.reason)
     decisions = [decision for decision in plan if decision.fix.name in hazard.fixes]
     if gaps := [decision for decision in decisions if decision.leaves_gap]:
         return Exposure(hazard, _WITHOUT_FIX[gaps[0].need], gaps[0].reason)

@@ -85,21 +85,21 @@ def _lines(report: dict[str, Any]) -> list[str]:
         lines += [
             "This Python has no vLLM, so there is nothing to fix. Install rankstep into the",
             "environment that runs your engines, on every node. It knows these hazards:",
-            *(f"  {h.id:<22}{h.releases}: {h.symptom}" for h in HAZARDS),
+            *(f"  {h.id:<26}{h.releases}: {h.symptom}" for h in HAZARDS),
             "To see one hang and be cured without a GPU, run scripts/first-run in the checkout.",
         ]
     else:
         lines.append("Hazards (MoE models with data parallelism)")
         for hazard in report["hazards"]:
-            lines.append(f"  {hazard['id']:<22}{hazard['status']:<16}{hazard['reason']}")
+            lines.append(f"  {hazard['id']:<26}{hazard['status']:<16}{hazard['reason']}")
             if hazard["status"] not in (Status.FIXED_UPSTREAM, Status.NOT_APPLICABLE):
-                lines.append(f"  {'':<22}symptom: {hazard['symptom']}")
+                lines.append(f"  {'':<26}symptom: {hazard['symptom']}")
         lines += ["", "Fixes"]
         for fix in report["fixes"]:
             if fix["applies"]:
-                lines.append(f"  {fix['name']:<22}{'applies':<16}{fix['summary']}")
+                lines.append(f"  {fix['name']:<26}{'applies':<16}{fix['summary']}")
             elif fix["need"] not in (Need.FIXED_UPSTREAM, Need.NOT_APPLICABLE):
-                lines.append(f"  {fix['name']:<22}{'left out':<16}{fix['reason']}")
+                lines.append(f"  {fix['name']:<26}{'left out':<16}{fix['reason']}")
     return [*lines, "", "Neither checked nor cured", *(f"  {gap}" for gap in NOT_COVERED)]
 
 

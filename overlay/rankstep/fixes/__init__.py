@@ -1,10 +1,33 @@
-"""Every fix, each after those that it needs."""
+"""Every fix, each after those that it needs. A later one's wrapper lies outside an earlier's."""
 
 from rankstep.fixes.vllm.agree import AGREE
 from rankstep.fixes.vllm.announce import ANNOUNCE
+from rankstep.fixes.vllm.device_idle import DEVICE_IDLE
+from rankstep.fixes.vllm.fresh_replies import FRESH_REPLIES
 from rankstep.fixes.vllm.keep_token import KEEP_TOKEN
 from rankstep.fixes.vllm.local_repeat import LOCAL_REPEAT
 from rankstep.fixes.vllm.no_first_req import NO_FIRST_REQ
+from rankstep.fixes.vllm.report_death import REPORT_DEATH
 from rankstep.fixes.vllm.resume_guard import RESUME_GUARD
+from rankstep.fixes.vllm.roll_call import ROLL_CALL
+from rankstep.fixes.vllm.sleep_guard import SLEEP_GUARD
+from rankstep.fixes.vllm.take_turns import TAKE_TURNS
+from rankstep.fixes.vllm.tickets import TICKETS
+from rankstep.fixes.vllm.turns.hold import HOLD
 
-FIXES = (ANNOUNCE, NO_FIRST_REQ, KEEP_TOKEN, AGREE, LOCAL_REPEAT, RESUME_GUARD)
+FIXES = (
+    AGREE,
+    ROLL_CALL,
+    ANNOUNCE,
+    NO_FIRST_REQ,
+    KEEP_TOKEN,
+    LOCAL_REPEAT,
+    RESUME_GUARD,
+    SLEEP_GUARD,
+    DEVICE_IDLE,
+    FRESH_REPLIES,
+    TAKE_TURNS,
+    TICKETS,
+    HOLD,
+    REPORT_DEATH,
+)

@@ -33,6 +33,8 @@ class Wrap:
     owner: str
     method: str
     around: Callable[[Method], Method]
+    # For a method that only some releases have.
+    optional: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,4 +46,5 @@ class Fix:
     # The upstream functions whose shapes `judge` compares with the recorded ones.
     relies_on: tuple[str, ...]
     judge: Callable[[Source], Finding]
+    # Fixes that must be in force too, wherever this vLLM needs them.
     needs: tuple[str, ...] = ()

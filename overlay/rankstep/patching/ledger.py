@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from enum import Enum
 from typing import Any
@@ -16,6 +17,7 @@ class State(str, Enum):
     ARMED = "armed"  # Applies if this process imports the fix's module.
     ACTIVE = "active"
     LEFT_OUT = "left-out"
+    NOT_NEEDED = "not-needed"
 
 
 @dataclass(frozen=True)
@@ -39,12 +41,18 @@ class Ledger:
     def is_active(self, fix: str) -> bool:
         return fix in self.entries and self.entries[fix].state is State.ACTIVE
 
-    def leave_out(self, fix: str, reason: str) -> None:
-        """Record that a fix which was to be applied is not in force after all."""
+    def is_wanted(self, fix: str) -> bool:
+        return fix in self.entries and self.entries[fix].state in (State.ARMED, State.ACTIVE)
+
+    def is_lacking(self, fix: str) -> bool:
+        return fix not in self.entries or self.entries[fix].state is State.LEFT_OUT
+
+    def leave_out(self, fixes: Sequence[str], reason: str) -> None:
+        """Record that fixes which were to be applied are not in force after all."""
         entry = Entry(State.LEFT_OUT, reason)
-        if self.entries.get(fix) != entry or self.mode is Mode.STRICT:
-            self.entries[fix] = entry
-            self.report_gap(f"{fix} left out ({reason})")
+        if news := [f for f in fixes if self.entries.get(f) != entry or self.mode is Mode.STRICT]:
+            self.entries.update(dict.fromkeys(news, entry))
+            self.report_gap(f"{', '.join(news)} left out ({reason})")
 
     def report_gap(self, message: str) -> None:
         if self.mode is not Mode.STRICT:

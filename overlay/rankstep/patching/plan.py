@@ -23,7 +23,13 @@ class Decision:
 
 
 def make_plan(fixes: Sequence[Fix], source: Source, settings: Settings) -> list[Decision]:
-    return [_decide(fix, _judge(fix, source), settings) for fix in fixes]
+    plan: dict[str, Decision] = {}
+    for fix in fixes:
+        decision = _decide(fix, _judge(fix, source), settings)
+        if decision.apply and (lost := [plan[n] for n in fix.needs if plan[n].leaves_gap]):
+            decision = Decision(fix, lost[0].need, False, lost[0].reason)
+        plan[fix.name] = decision
+    return list(plan.values())
 
 
 def _judge(fix: Fix, source: Source) -> Finding:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -24,16 +25,33 @@ class Mode(str, Enum):
         return self not in (Mode.OFF, Mode.OBSERVE)
 
 
+DEFAULT_PEER_TIMEOUT = 240.0
+MAX_PEER_TIMEOUT = 24 * 3600
+
+
 @dataclass(frozen=True)
 class Settings:
     mode: Mode = Mode.ON
     skip: frozenset[str] = frozenset()
+    peer_timeout: float = DEFAULT_PEER_TIMEOUT
 
 
 def read_settings(fixes: Sequence[Fix], environ: Mapping[str, str] = os.environ) -> Settings:
     mode = read_mode(environ)
     # The kill switch has to work even beside a bad RANKSTEP_SKIP.
-    return Settings(mode) if mode is Mode.OFF else Settings(mode, _read_skip(fixes, environ))
+    if mode is Mode.OFF:
+        return Settings(mode)
+    return Settings(mode, _read_skip(fixes, environ), read_peer_timeout(environ))
+
+
+def read_peer_timeout(environ: Mapping[str, str] = os.environ) -> float:
+    variable, value = _read("RANKSTEP_PEER_TIMEOUT", environ)
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(value or DEFAULT_PEER_TIMEOUT)) <= MAX_PEER_TIMEOUT:
+            return seconds
+    raise UsageError(
+        f"{variable}={value!r} is not a number of seconds above 0 and up to {MAX_PEER_TIMEOUT}"
+    )
 
 
 def read_mode(environ: Mapping[str, str] = os.environ) -> Mode:
@@ -47,7 +65,9 @@ def read_mode(environ: Mapping[str, str] = os.environ) -> Mode:
 
 def _read_skip(fixes: Sequence[Fix], environ: Mapping[str, str]) -> frozenset[str]:
     variable, value = _read("RANKSTEP_SKIP", environ)
-    meanings = {fix.name: (fix.name,) for fix in fixes} | {h.id: h.fixes for h in HAZARDS}
+    meanings = {fix.name: (fix.name,) for fix in fixes} | {
+        hazard.id: _with_dependents(hazard.fixes, fixes) for hazard in HAZARDS
+    }
     skip: set[str] = set()
     for word in value.lower().replace(",", " ").split():
         if word not in meanings:
@@ -55,10 +75,20 @@ def _read_skip(fixes: Sequence[Fix], environ: Mapping[str, str]) -> frozenset[st
         skip.update(meanings[word])
     for fix in fixes:
         if fix.name not in skip and (lost := sorted(skip.intersection(fix.needs))):
+            rest = [name for name in _with_dependents(skip, fixes) if name not in skip]
             raise UsageError(
-                f"{variable} leaves out {lost[0]}, which {fix.name} needs; skip both or neither"
+                f"{variable} leaves out {lost[0]}, which {fix.name} needs; "
+                f"keep it, or skip {', '.join(rest)} too"
             )
     return frozenset(skip)
+
+
+def _with_dependents(names: Collection[str], fixes: Sequence[Fix]) -> tuple[str, ...]:
+    found: list[str] = []
+    for fix in fixes:
+        if fix.name in names or any(need in found for need in fix.needs):
+            found.append(fix.name)
+    return tuple(found)
 
 
 def _read(variable: str, environ: Mapping[str, str]) -> tuple[str, str]:

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from rankstep.stress import model
 from rankstep.stress.history import Event, read_events
+from rankstep.stress.layout import Layout
+from rankstep.stress.promises import PAUSES, Promises
 from rankstep.stress.verdict import Result, Verdict
+from rankstep.stress.weights import Weights
 
 MAX_FINDINGS = 20
+_LAYOUT_KEYS = ("topology", "dp", "tp")
 _FORWARDS = ("forward", "dummy")
-_PAUSES = ("pause_generation", "sleep")
-_RESUMES = ("resume_generation", "wake_up")
 
 
 @dataclass
@@ -28,7 +30,11 @@ class Checker:
     def __init__(self) -> None:
         self.begin: Event = {}
         self.cycles = 0
-        self.calls: dict[int, Event] = {}
+        self._promises = Promises()
+        self.calls = self._promises.open_calls
+        self.on_device: Counter[int] = Counter()
+        # The steps of the cycle that failed first, where a scenario records its steps.
+        self.plan: str | None = None
         self.requests: dict[str, _Request] = {}
         self.places: dict[int, str] = {}
         self.ending: Event = {}
@@ -37,12 +43,8 @@ class Checker:
         self._outcomes: Counter[str] = Counter()
         self._served: set[int] = set()
         self._tokens_checked = 0
-        self._updates_begun = 0
-        self._updates_done = 0
-        self._paused = False
-        self._pause_mode = ""
-        self._pause_has_returned = False
-        self._repeated_pauses: set[int] = set()
+        self._control_calls = 0
+        self._weights = Weights()
         self._last_time = 0.0
 
     def feed(self, event: Event) -> None:
@@ -54,6 +56,18 @@ class Checker:
                 self.begin = event
             case "cycle":
                 self.cycles += 1
+                self._promises.end_cycle()
+            case "plan" if not self._violations:
+                self.plan = event["steps"]
+            case "violation":
+                self._violate(event["message"])
+            case "cancel":
+                self._promises.cancel(event["id"])
+            case "launch":
+                self.on_device[event["rank"]] += 1
+                self._on_forward(event["rank"])
+            case "retire":
+                self.on_device[event["rank"]] -= 1
             case "race":
                 self._races[event["name"]] += 1
             case "call":
@@ -86,6 +100,8 @@ class Checker:
             tokens_checked=self._tokens_checked,
             seconds=round(self._last_time - self.begin.get("t", 0.0), 2),
             fixes=sorted({fix for p in self.begin.get("processes", ()) for fix in p["fixes"]}),
+            layout=str(Layout(**{k: v for k, v in self.begin.items() if k in _LAYOUT_KEYS})),
+            control_calls=self._control_calls,
         )
 
     def _judge(self) -> tuple[Verdict, list[str]]:
@@ -107,37 +123,28 @@ class Checker:
             self._violations.append(f"cycle {self.cycles + 1}: {message}")
 
     def _on_call(self, event: Event) -> None:
-        self.calls[event["id"]] = event
-        if event["name"] == "collective_rpc":
-            self._updates_begun += 1
-        elif event["name"] == "abort" and event["request"] in self.requests:
+        self._promises.begin(event)
+        self._control_calls += event["name"] != "abort"
+        if event["name"] == "abort" and event["request"] in self.requests:
             self.requests[event["request"]].may_abort = True
-        elif event["name"] in _RESUMES:
-            self._pause_has_returned = False
-        elif event["name"] in _PAUSES:
-            # After keep, a wait has to run the kept requests.
-            if self._pause_has_returned and (self._pause_mode, event["mode"]) != ("keep", "wait"):
-                self._repeated_pauses.add(event["id"])
-            self._paused, self._pause_mode = True, event["mode"]
+        elif event["name"] in PAUSES:
             for request in self.requests.values():
                 request.met_pause = True
                 request.may_abort |= event["mode"] == "abort"
 
     def _on_return(self, event: Event) -> None:
-        name = self.calls.pop(event["id"])["name"]
-        self._repeated_pauses.discard(event["id"])
-        if "error" in event:
-            self._violate(f"{name} failed: {event['error']}")
-        elif name == "collective_rpc":
-            self._updates_done += 1
-        elif name in _PAUSES:
-            self._pause_has_returned = True
-        elif name == "resume_generation":
-            self._paused = any(call["name"] in _PAUSES for call in self.calls.values())
+        error = event.get("error")
+        call = self._promises.end(event["id"], succeeded=error is None)
+        if error is not None:
+            if "may_fail_with" not in call or call["may_fail_with"] not in error:
+                self._violate(f"{call['name']} failed: {error}")
+        elif call["name"] == "collective_rpc" and "server" not in call:
+            self._weights.confirm(call["version"])
 
     def _on_request(self, event: Event) -> None:
-        aborting = any(call.get("mode") == "abort" for call in self.calls.values())
-        self.requests[event["id"]] = _Request(event, self._updates_done, self._paused, aborting)
+        self.requests[event["id"]] = _Request(
+            event, self._weights.confirmed, self._promises.may_be_paused, self._promises.may_abort
+        )
 
     def _on_finish(self, event: Event) -> None:
         name, outcome, tokens = f"request {event['id']}", event["outcome"], event["tokens"]
@@ -153,33 +160,36 @@ class Checker:
             self._violate(f"{name} was aborted, though no call asked for that")
         elif outcome == "rejected" and not request.met_pause:
             self._violate(f"{name} was rejected, though the group was not paused")
-        elif outcome not in ("complete", "aborted", "rejected"):
+        elif outcome not in ("complete", "aborted", "rejected") and not self.begin.get("kills"):
             self._violate(f"{name} failed: {event.get('error', outcome)}")
         elif outcome == "complete" and request.event.get("closing"):
             self._served.add(request.event["rank"])
-        self._check_tokens(name, request, tokens)
+        prompt = model.prompt(request.event["topic"], request.event["prompt_length"])
+        sound = self._weights.count_sound(prompt, tokens, request.oldest_weights, self.begin["dp"])
+        self._tokens_checked += sound
+        if sound < len(tokens):
+            self._violate(
+                f"{name}: token {sound} is from mixed or stale weights, "
+                "or a token before it was lost"
+            )
 
-    def _check_tokens(self, name: str, request: _Request, tokens: list[int]) -> None:
-        """Each token must come from one set of weights, no older than its predecessor's."""
-        context = model.prompt(request.event["topic"], request.event["prompt_length"])
-        version = request.oldest_weights
-        for position, token in enumerate(tokens):
-            while model.next_token(context, [version] * self.begin["dp"]) != token:
-                version += 1
-                if version > self._updates_begun:
-                    self._violate(
-                        f"{name}: token {position} is from mixed or stale weights, "
-                        "or a token before it was lost"
-                    )
-                    return
-            context.append(token)
-            self._tokens_checked += 1
+    def _on_forward(self, rank: int) -> None:
+        if self._promises.repeated_pauses:
+            self._promises.repeated_pauses.clear()
+            self._violate(f"rank {rank} ran a forward in a group that was already paused")
+
+    def _on_update(self, rank: int, version: int) -> None:
+        if (due := self._weights.load(rank, version)) != version:
+            self._violate(f"rank {rank} loads version {version} where a peer loaded {due}")
+        if self.on_device[rank]:
+            self._violate(f"the update on rank {rank} began with forwards still on its device")
 
     def _on_enter(self, event: Event) -> None:
         rank, place = event["rank"], event["place"]
-        if place in _FORWARDS and self._repeated_pauses:
-            self._repeated_pauses.clear()
-            self._violate(f"rank {rank} ran a forward in a group that was already paused")
+        if place in _FORWARDS:
+            self._on_forward(rank)
+        elif place == "update":
+            self._on_update(rank, event["version"])
         for other, other_place in self.places.items():
             if place == "update" and other_place in _FORWARDS:
                 self._violate(f"a forward on rank {other} overlaps the update on rank {rank}")
@@ -189,6 +199,8 @@ class Checker:
 
     def _on_end(self, event: Event) -> None:
         self.ending = event
+        if self.begin.get("kills"):
+            return
         for call in self.calls.values():
             self._violate(f"{call['name']} never returned")
         for request_id in self.requests:

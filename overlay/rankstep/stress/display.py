@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 from rich.text import Text
 
+from rankstep.stress.layout import Layout
 from rankstep.stress.options import OVERLAY
 from rankstep.stress.run_folder import EVIDENCE, RunFolder
 from rankstep.stress.verdict import Result, Verdict
@@ -35,8 +36,8 @@ class Display:
         self._subject = ""
         self._printed_at = 0.0
 
-    def starting(self, arm: str, dp: int, vllm: object) -> None:
-        self._show(arm, f"starting vLLM {vllm} with {dp} ranks on the CPU", 0, None)
+    def starting(self, arm: str, layout: Layout, vllm: object) -> None:
+        self._show(arm, f"starting vLLM {vllm} on the CPU ({layout})", 0, None)
 
     def running(self, arm: str, scenario: str, cycles: int, planned: int | None) -> None:
         total = f" of {planned}" if planned else ""
@@ -95,7 +96,9 @@ def print_results(folder: RunFolder) -> None:
         for result in folder.results
         if result.findings
     ]
-    lines.append(f"Ran: vLLM {folder.environment['vllm']}, {folder.options.dp} ranks; {EVIDENCE}")
+    lines += [f"Replay: {result.replay}" for result in folder.results if result.replay]
+    layouts = "; ".join(dict.fromkeys(result.layout for result in folder.results))
+    lines.append(f"Ran: vLLM {folder.environment['vllm']} ({layouts}); {EVIDENCE}")
     if overlay := [result for result in folder.results if result.arm == OVERLAY]:
         fixes = ", ".join(overlay[0].fixes) or "none; `rankstep doctor` says why"
         lines.append(f"Fixes active in the overlay: {fixes}")

@@ -10,7 +10,7 @@ import os
 import signal
 import uuid
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 from rankstep.stress.group import Group, eventually
@@ -32,8 +32,8 @@ class Sightings:
 
     def on(self, rank: int) -> list[str]:
         for event in self._reader.new_events():
-            if event["kind"] == "enter" and event["place"] != "gate":
-                self._places[event["rank"]].append(event["place"])
+            if event["kind"] in ("enter", "launch") and event.get("place") != "gate":
+                self._places[event["rank"]].append(event.get("place", "queued dummy"))
         return self._places[rank]
 
     def on_peers_of(self, rank: int) -> list[str]:
@@ -43,14 +43,24 @@ class Sightings:
 @asynccontextmanager
 async def coordinator_held(group: Group) -> AsyncIterator[Callable[[], None]]:
     """Every START_DP_WAVE that is due meanwhile arrives late. Yields a way to let go early."""
-    pid = group.llm.engine_core.resources.coordinator.proc.pid
+    async with process_held(group, "coordinator", group.pids("coordinator")[0]) as release:
+        yield release
+
+
+@asynccontextmanager
+async def process_held(group: Group, what: str, pid: int) -> AsyncIterator[Callable[[], None]]:
     with ExitStack() as release:
-        group.history.record("gate", what="coordinator", held=True)
+        group.history.record("gate", what=what, held=True)
         os.kill(pid, signal.SIGSTOP)
-        release.callback(os.kill, pid, signal.SIGCONT)
-        release.callback(group.history.record, "gate", what="coordinator", held=False)
+        release.callback(_let_go, pid)
+        release.callback(group.history.record, "gate", what=what, held=False)
         await eventually(lambda: "(stopped)" in Path(f"/proc/{pid}/status").read_text())
         yield release.close
+
+
+def _let_go(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGCONT)
 
 
 @asynccontextmanager
@@ -68,7 +78,7 @@ async def stepping_alone(group: Group, rank: int, max_tokens: int = 8) -> AsyncI
 @asynccontextmanager
 async def rank_busy(group: Group, rank: int) -> AsyncIterator[None]:
     """What is sent to the rank meanwhile reaches its loop in one burst."""
-    latch = _new_latch()
+    latch = new_latch()
     held = group.ask(rank, "collective_rpc", "hold_at_latch", None, (str(latch),))
     async with _while_held(latch):
         while not (latch.exists() or held.done()):
@@ -80,7 +90,7 @@ async def rank_busy(group: Group, rank: int) -> AsyncIterator[None]:
 @asynccontextmanager
 async def rank_busy_later(group: Group, rank: int, forwards: int) -> AsyncIterator[None]:
     """Like `rank_busy`, from the end of the rank's next `forwards` forwards."""
-    latch = _new_latch()
+    latch = new_latch()
     await group.ask(rank, "collective_rpc", "hold_later", None, (str(latch), forwards))
     async with _while_held(latch):
         yield
@@ -96,7 +106,7 @@ async def _while_held(latch: Path) -> AsyncIterator[None]:
         latch.unlink(missing_ok=True)
 
 
-def _new_latch() -> Path:
+def new_latch() -> Path:
     return Path(f"latch-{uuid.uuid4()}").absolute()
 
 

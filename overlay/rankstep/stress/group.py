@@ -1,16 +1,21 @@
-"""A scenario's handle on the engines: vLLM's public calls, each written to the history."""
+"""A scenario's handle on the engines: vLLM's public calls, each written to the history.
+
+A call that fails returns False. The checker judges whether it was allowed to.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from rankstep.stress import model
 from rankstep.stress.history import Writer
+from rankstep.stress.layout import Layout
+from rankstep.stress.servers.in_process import InProcessServer
+from rankstep.stress.servers.server import Server
 
 _OUTCOMES = {"length": "complete", "abort": "aborted"}
 # Stock 0.29-0.32 rightly takes until the coordinator's next report: 5 s, polled each second.
@@ -20,46 +25,81 @@ _IDS = itertools.count(1)
 
 
 class Group:
-    def __init__(self, llm: Any, dp: int, history_path: Path) -> None:
-        self.llm = llm
-        self.dp = dp
+    def __init__(
+        self,
+        servers: Sequence[Server],
+        layout: Layout,
+        history_path: Path,
+        processes: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        self.servers = servers
+        self.layout = layout
+        self.dp = layout.dp
         self.history_path = history_path
         self.history = Writer(history_path)
         self.open_requests: dict[str, asyncio.Task[None]] = {}
-        self._versions = itertools.count(1)
+        self.versions = itertools.count(1)
+        # None over HTTP, where a scenario cannot look into the front end.
+        self.llm: Any = servers[0].llm if isinstance(servers[0], InProcessServer) else None
+        self._processes = processes
 
-    async def pause(self, mode: str, *, clear_cache: bool = False) -> None:
-        with self._call("pause_generation", mode=mode, clear_cache=clear_cache):
-            await self.llm.pause_generation(mode=mode, clear_cache=clear_cache)
+    async def pause(self, mode: str, *, clear_cache: bool = False, **how: Any) -> bool:
+        details = {"mode": mode, "clear_cache": clear_cache, **how}
+        return await self.call("pause_generation", lambda s: s.pause(mode, clear_cache), **details)
 
-    async def update(self) -> None:
-        version = next(self._versions)
-        with self._call("collective_rpc", version=version):
-            await self.llm.collective_rpc("load_version", args=(version,))
+    async def update(
+        self, version: int | None = None, method: str = "load_version", **how: Any
+    ) -> bool:
+        number = version or next(self.versions)
+        return await self.call(
+            "collective_rpc", lambda s: s.rpc(method, str(number)), version=number, **how
+        )
 
-    async def resume(self) -> None:
-        with self._call("resume_generation"):
-            await self.llm.resume_generation()
+    async def rpc(self, method: str, *args: str, timeout: float | None = None, **how: Any) -> bool:
+        return await self.call(method, lambda s: s.rpc(method, *args, timeout=timeout), **how)
 
-    async def sleep(self) -> None:
-        with self._call("sleep", mode="abort"):
-            await self.llm.sleep(level=1)
+    async def resume(self, **how: Any) -> bool:
+        return await self.call("resume_generation", lambda s: s.resume(), **how)
 
-    async def wake_up(self, tag: str) -> None:
-        with self._call("wake_up", tag=tag):
-            await self.llm.wake_up([tag])
+    async def sleep(self, mode: str = "abort", level: int = 1, **how: Any) -> bool:
+        return await self.call("sleep", lambda s: s.sleep(level, mode), mode=mode, **how)
+
+    async def wake_up(self, tag: str | None = None, **how: Any) -> bool:
+        return await self.call(
+            "wake_up", lambda s: s.wake_up([tag] if tag else None), tag=tag, **how
+        )
+
+    async def abort(self, request_id: str) -> bool:
+        return await self.call("abort", lambda s: s.abort(request_id), request=request_id)
 
     async def wait_for_drain(self) -> None:
-        with self._call("wait_for_requests_to_drain"):
+        async def drain(_: Server) -> None:
             waiting = asyncio.create_task(self.llm.wait_for_requests_to_drain(_DRAIN_SECONDS))
             # This call has its own time limit, so its silence is not a hang.
             while not await eventually(waiting.done):
                 self.history.record("waiting")
             await waiting
 
-    async def abort(self, request_id: str) -> None:
-        with self._call("abort", request=request_id):
-            await self.llm.abort(request_id)
+        if self.llm:
+            await self.call("wait_for_requests_to_drain", drain)
+
+    async def call(
+        self, name: str, action: Callable[[Server], Awaitable[Any]], **details: Any
+    ) -> bool:
+        """Call all servers at once, or only `server`. An error may contain `may_fail_with`."""
+        call_id = next(_IDS)
+        servers = [self.servers[details["server"]]] if "server" in details else self.servers
+        self.history.record("call", id=call_id, name=name, **details)
+        try:
+            await (asyncio.gather(*map(action, servers)) if servers[1:] else action(servers[0]))
+        except asyncio.CancelledError:
+            self.history.record("cancel", id=call_id)
+            raise
+        except Exception as error:
+            self.history.record("return", id=call_id, error=repr(error))
+            return False
+        self.history.record("return", id=call_id)
+        return True
 
     def submit(
         self,
@@ -81,9 +121,11 @@ class Group:
             max_tokens=max_tokens,
             closing=closing,
         )
-        prompt = model.prompt(topic, prompt_length)
-        task = asyncio.create_task(self._generate(request_id, rank, prompt, max_tokens))
-        self.open_requests[request_id] = task
+        [server] = [
+            s for s in self.servers if (topic % self.dp if rank is None else rank) in s.ranks
+        ]
+        chunks = server.generate(request_id, rank, model.prompt(topic, prompt_length), max_tokens)
+        self.open_requests[request_id] = asyncio.create_task(self._follow(request_id, chunks))
         return request_id
 
     async def drain(self) -> None:
@@ -93,10 +135,19 @@ class Group:
     async def settle(self) -> None:
         """Wait until no request is open and the front end has heard that the wave is over."""
         await self.drain()
-        await eventually(self.believed_idle)
+        if self.llm:
+            await eventually(self.believed_idle)
+            return
+        # Over HTTP only the workers' silence shows it.
+        size = -1
+        while size != (size := self.history_path.stat().st_size):
+            await asyncio.sleep(0.1)
 
     def peers_of(self, rank: int) -> list[int]:
         return [peer for peer in range(self.dp) if peer != rank]
+
+    def pids(self, role: str, rank: int | None = None) -> list[int]:
+        return [p["pid"] for p in self._processes if (p["role"], p.get("rank")) == (role, rank)]
 
     def believed_idle(self) -> bool:
         return not self.llm.engine_core.dp_engines_running()
@@ -115,37 +166,16 @@ class Group:
     def reached(self, race: str) -> None:
         self.history.record("race", name=race)
 
-    @contextmanager
-    def _call(self, name: str, **details: Any) -> Iterator[None]:
-        call_id = next(_IDS)
-        self.history.record("call", id=call_id, name=name, **details)
-        try:
-            yield
-        except Exception as error:
-            self.history.record("return", id=call_id, error=repr(error))
-            raise
-        self.history.record("return", id=call_id)
+    def expect(self, condition: object, otherwise: str) -> None:
+        if not condition:
+            self.history.record("violation", message=otherwise)
 
-    async def _generate(
-        self, request_id: str, rank: int | None, prompt: list[int], max_tokens: int
-    ) -> None:
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
-
-        sampling = SamplingParams(
-            max_tokens=max_tokens,
-            temperature=0,
-            ignore_eos=True,
-            detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
-        )
+    async def _follow(self, request_id: str, chunks: Any) -> None:
         tokens: list[int] = []
         try:
-            async for output in self.llm.generate(
-                {"prompt_token_ids": prompt}, sampling, request_id, data_parallel_rank=rank
-            ):
-                tokens += output.outputs[0].token_ids
-                if output.finished:
-                    reason = output.outputs[0].finish_reason
+            async for new_tokens, reason in chunks:
+                tokens += new_tokens
+                if reason:
                     outcome = _OUTCOMES.get(reason, f"finish reason {reason}")
                     self.history.record("finish", id=request_id, outcome=outcome, tokens=tokens)
         except Exception as error:

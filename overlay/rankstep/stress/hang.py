@@ -36,9 +36,9 @@ class HangWatch:
 
     def feed(self, event: Event) -> None:
         self._since_any_event = 0.0
-        if event.get("place") == "dummy":
+        if event.get("place") == "dummy" or event["kind"] == "launch":
             self._dummy_batches += event["rank"] == 0
-        elif event["kind"] != "leave":
+        elif event["kind"] not in ("leave", "retire"):
             self._since_progress = 0.0
             self._dummy_batches = 0
 
@@ -62,6 +62,8 @@ def describe_waits(checker: Checker, engine_stacks: Mapping[int, str], spinning:
             where = "runs dummy batches without end"
         elif rank in checker.places:
             where = _PLACES[checker.places[rank]]
+        elif checker.on_device[rank]:
+            where = _PLACES["dummy"]
         else:
             where = _engine_place(engine_stacks.get(rank, ""))
         lines.append(f"rank {rank} {where}")

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass
 
 # An arm is the code under test: one of these two, or the name of a negative control.
 STOCK = "stock"
 OVERLAY = "overlay"
+MAX_TP = 2
+DEFAULT_SHRINK_TRIALS = 16
 
 
 @dataclass(frozen=True)
@@ -19,3 +22,20 @@ class Options:
     seconds: float | None = None
     async_scheduling: bool = True
     start_method: str = "fork"
+    # None leaves the choice to each scenario.
+    topology: str | None = None
+    tp: int = 1
+    # The steps that `explore` repeats instead of drawing its own.
+    plan: str | None = None
+    shrink_trials: int = DEFAULT_SHRINK_TRIALS
+
+
+def replay_command(scenario: str, arm: str, options: Options) -> str:
+    words = ["rankstep", "stress", scenario]
+    words += [] if arm == OVERLAY else ["--stock"] if arm == STOCK else ["--control", arm]
+    words += [] if options.async_scheduling else ["--no-async-scheduling"]
+    defaults = Options((), ())
+    for name in ("topology", "dp", "tp", "start_method", "plan"):
+        if (value := getattr(options, name)) != getattr(defaults, name):
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    return shlex.join([*words, "--shrink", "0"])

@@ -7,7 +7,7 @@ import os
 import platform
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,9 @@ class RunFolder:
     def add(self, result: Result) -> None:
         self.results.append(result)
         self.save()
+
+    def add_replay(self, command: str) -> None:
+        self.add(replace(self.results.pop(), replay=command))
 
     def finish(self, exit_status: ExitStatus, conclusion: str) -> ExitStatus:
         self.exit_status, self.conclusion = exit_status, conclusion

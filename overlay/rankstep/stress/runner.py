@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import signal
 import time
+from collections import defaultdict
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rankstep.errors import ExitStatus, UsageError
 from rankstep.exposure import Status, stock_statuses
@@ -14,13 +18,16 @@ from rankstep.stress.cpu.cluster import Cluster
 from rankstep.stress.display import Display
 from rankstep.stress.hang import HangWatch, describe_waits
 from rankstep.stress.history import Reader, Writer
-from rankstep.stress.options import Options
+from rankstep.stress.options import Options, replay_command
+from rankstep.stress.plan import Step, parse_plan, shrink, write_plan
 from rankstep.stress.run_folder import RunFolder
 from rankstep.stress.scenarios import SCENARIOS
+from rankstep.stress.scenarios.scenario import Scenario
 from rankstep.stress.verdict import conclude
 
 START_SECONDS = 300
 _POLL_SECONDS = 0.1
+_CYCLES_PER_TRIAL = 5
 
 
 def run_stress(options: Options, folder: RunFolder, display: Display) -> ExitStatus:
@@ -51,21 +58,55 @@ def _known_to_fail_on_stock(options: Options) -> list[str]:
 def _run_arm(arm: str, folder: RunFolder, display: Display) -> None:
     """Scenarios share a set of engines until one fails: after that they cannot be trusted."""
     options = folder.options
-    display.starting(arm, options.dp, folder.environment["vllm"])
-    with closing(Cluster(folder.new_arm_folder(arm), arm, options)) as cluster:
-        for index, name in enumerate(options.scenarios):
-            if index and folder.results[-1].verdict.failed:
-                display.starting(arm, options.dp, folder.environment["vllm"])
-                cluster.restart()
-            path = folder.new_history(arm, name)
+    by_layout = defaultdict(list)
+    for name in options.scenarios:
+        by_layout[SCENARIOS[name].layout(options)].append(SCENARIOS[name])
+    first = next(iter(by_layout))
+    display.starting(arm, first, folder.environment["vllm"])
+    with closing(Cluster(folder.new_arm_folder(arm), arm, options, first)) as cluster:
+        bench = _Bench(arm, cluster, folder, display)
+        for scenario in itertools.chain(*by_layout.values()):
             checker = Checker()
             try:
-                cluster.run(name, path)
-                _follow(cluster, path, checker, display, options)
+                bench.run(scenario, scenario.name, checker)
             finally:
                 if checker.begin:
                     folder.add(checker.result())
             display.finished(folder.results[-1])
+            if folder.results[-1].verdict.failed and checker.plan:
+                folder.add_replay(bench.shrink(scenario, checker.plan))
+
+
+class _Bench:
+    """One arm's cluster, started afresh whenever it is spent or has the wrong layout."""
+
+    def __init__(self, arm: str, cluster: Cluster, folder: RunFolder, display: Display) -> None:
+        self._arm, self._cluster, self._folder, self._display = arm, cluster, folder, display
+        self._spent = False
+
+    def run(self, scenario: Scenario, name: str, checker: Checker, **changes: Any) -> None:
+        options = replace(self._folder.options, **changes)
+        layout = scenario.layout(options)
+        if self._spent or layout != self._cluster.layout:
+            self._display.starting(self._arm, layout, self._folder.environment["vllm"])
+            self._cluster.restart(layout)
+        path = self._folder.new_history(self._arm, name)
+        self._cluster.run(scenario.name, path, **changes)
+        _follow(self._cluster, path, checker, self._display, options)
+        self._spent = scenario.kills_group or checker.result().verdict.failed
+
+    def shrink(self, scenario: Scenario, steps: str) -> str:
+        """Returns the command that replays the fewest steps which were seen to fail."""
+        options, numbers = self._folder.options, itertools.count(1)
+
+        def fails(plan: list[Step]) -> bool:
+            name = f"{scenario.name}/trial-{next(numbers)}"
+            changes = {"plan": write_plan(plan), "cycles": _CYCLES_PER_TRIAL, "seconds": None}
+            self.run(scenario, name, Checker(), **changes)
+            return self._spent
+
+        shortest = write_plan(shrink(parse_plan(steps), fails, options.shrink_trials))
+        return replay_command(scenario.name, self._arm, replace(options, plan=shortest))
 
 
 def _follow(
@@ -88,8 +129,10 @@ def _follow(
                     raise UsageError(f"vLLM failed to start: {cluster.cause_of_death()}")
                 if starting > START_SECONDS:
                     raise UsageError(f"vLLM did not start in {START_SECONDS} s; see {cluster.log}")
-            elif lost := cluster.lost(checker.begin["processes"]):
+            elif not checker.begin["kills"] and (lost := cluster.lost(checker.begin["processes"])):
                 writer.record("died", error=f"{', '.join(lost)} ended; {cluster.cause_of_death()}")
+            elif not alive:
+                writer.record("died", error=f"the front end ended; {cluster.cause_of_death()}")
             elif watch.hung:
                 stacks = cluster.dump_stacks(checker.begin["processes"], path.parent / "stacks.txt")
                 writer.record("hang", waits=describe_waits(checker, stacks, watch.spinning))

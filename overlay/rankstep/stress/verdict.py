@@ -34,6 +34,10 @@ class Result:
     seconds: float
     # The fixes that were active in some process of the cluster.
     fixes: list[str]
+    layout: str = ""
+    control_calls: int = 0
+    # For a failed `explore`: the command that repeats the fewest steps found to fail.
+    replay: str | None = None
 
 
 def conclude(

@@ -13,6 +13,8 @@ from rankstep.patching.shapes import Source
 # Written by ci/record_shapes.py: function -> fingerprint -> releases.
 KNOWN_SHAPES = Path(__file__).with_name("shapes.json")
 
+ENGINE_MODULE = "vllm.v1.engine.core"
+CLIENT_MODULE = "vllm.v1.engine.core_client"
 CORE = "v1/engine/core.py"
 CLIENT = "v1/engine/core_client.py"
 DP_ENGINE = f"{CORE}:DPEngineCoreProc"
@@ -26,6 +28,7 @@ _SIGNS = {
         False,
     ),
     Change.WAVES_CONFIRMED: (f"{DP_ENGINE}.run_busy_loop", "start_wave=", True),
+    Change.PAUSE_SYNCS: (f"{CORE}:EngineCoreProc.pause_scheduler", "_finish_pause", True),
     Change.NO_FIRST_REQ: (f"{CLIENT}:DPAsyncMPClient.add_request_async", "FIRST_REQ", False),
     Change.RESUME_GUARDED: (
         f"{DP_ENGINE}.resume_scheduler",
@@ -50,12 +53,17 @@ def needed_in(era: Era, relies_on: tuple[str, ...]) -> Callable[[Source], Findin
         if finding := outside(era, source):
             return finding
         known = json.loads(KNOWN_SHAPES.read_text())
-        if changed := [f for f in relies_on if source.fingerprint(f) not in known.get(f, ())]:
+        if changed := [f for f in relies_on if shape_of(f, source) not in known.get(f, ())]:
             names = ", ".join(function.partition(":")[2] for function in changed)
             return Finding(Need.UNKNOWN, f"unknown code in {names}")
         return Finding(Need.NEEDED, "its code has a known shape")
 
     return judge
+
+
+def shape_of(function: str, source: Source) -> str:
+    """A function that some releases lack is recorded as absent from them."""
+    return source.fingerprint(function) or "absent"
 
 
 def _has(source: Source, change: Change) -> bool | None:

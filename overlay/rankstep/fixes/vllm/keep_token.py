@@ -11,7 +11,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from rankstep.fixes.vllm.eras import CORE, needed_in
+from rankstep.fixes.vllm.agree import AGREE, agreed, by_agreement
+from rankstep.fixes.vllm.eras import CORE, ENGINE_MODULE, needed_in
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -24,8 +25,8 @@ _RELIED_ON = (
 
 def _spare_settled_requests(reset_prefix_cache: Method) -> Method:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Offline SPMD has no coordinator and stays stock; a custom scheduler may have no such list.
-        running = getattr(self.scheduler, "running", ()) if self.has_coordinator else ()
+        # A custom scheduler may have no such list.
+        running = getattr(self.scheduler, "running", ()) if agreed(self, KEEP_TOKEN.name) else ()
         settled = [
             request
             for request in running
@@ -40,11 +41,15 @@ def _spare_settled_requests(reset_prefix_cache: Method) -> Method:
     return wrapper
 
 
-KEEP_TOKEN = Fix(
-    name="keep-token",
-    summary="a cache reset discards only tokens that are in flight",
-    module="vllm.v1.engine.core",
-    wraps=(Wrap("DPEngineCoreProc", "reset_prefix_cache", _spare_settled_requests),),
-    relies_on=_RELIED_ON,
-    judge=needed_in(Era(until=Change.TOKENS_COUNTED), _RELIED_ON),
+KEEP_TOKEN = by_agreement(
+    Fix(
+        name="keep-token",
+        summary="a cache reset discards only tokens that are in flight",
+        module=ENGINE_MODULE,
+        wraps=(Wrap("DPEngineCoreProc", "reset_prefix_cache", _spare_settled_requests),),
+        relies_on=_RELIED_ON,
+        judge=needed_in(Era(until=Change.TOKENS_COUNTED), _RELIED_ON),
+        needs=(AGREE.name,),
+    ),
+    safe_alone=True,
 )

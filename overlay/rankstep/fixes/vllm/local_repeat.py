@@ -10,7 +10,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from rankstep.fixes.vllm.agree import AGREE, VOTE_FUNCTIONS, agreed, only_if_unanimous
+from rankstep.fixes.vllm.agree import AGREE, agreed, by_agreement
+from rankstep.fixes.vllm.engine_state import LOOP_FUNCTIONS, thaws
 from rankstep.fixes.vllm.eras import needed_in
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
@@ -18,10 +19,8 @@ from rankstep.patching.fix import Fix, Method, Wrap
 
 def _notice_repeat(pause_scheduler: Method) -> Method:
     def wrapper(self: Any, mode: str = "abort", *args: Any, **kwargs: Any) -> Any:
-        # After keep, a wait runs the kept requests to their end, which takes every rank.
-        thaws = mode == "wait" and self.scheduler.pause_state.name == "PAUSED_ALL"
         voted = self.ignore_start_dp_wave and not self.pending_pause
-        self._rankstep_repeat = voted and not thaws and agreed(self, LOCAL_REPEAT.name)
+        self._rankstep_repeat = voted and not thaws(self, mode) and agreed(self, LOCAL_REPEAT.name)
         try:
             return pause_scheduler(self, mode, *args, **kwargs)
         finally:
@@ -39,7 +38,7 @@ def _without_vote_on_repeat(pause_complete: Method) -> Method:
     return wrapper
 
 
-LOCAL_REPEAT = only_if_unanimous(
+LOCAL_REPEAT = by_agreement(
     Fix(
         name="local-repeat",
         summary="pausing a paused group opens no new vote",
@@ -48,8 +47,8 @@ LOCAL_REPEAT = only_if_unanimous(
             Wrap("DPEngineCoreProc", "pause_scheduler", _notice_repeat),
             Wrap("DPEngineCoreProc", "_pause_complete", _without_vote_on_repeat),
         ),
-        relies_on=VOTE_FUNCTIONS,
-        judge=needed_in(Era(since=Change.PAUSE_BY_VOTE), VOTE_FUNCTIONS),
+        relies_on=LOOP_FUNCTIONS,
+        judge=needed_in(Era(since=Change.PAUSE_BY_VOTE), LOOP_FUNCTIONS),
         needs=(AGREE.name,),
     )
 )

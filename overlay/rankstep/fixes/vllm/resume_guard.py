@@ -10,7 +10,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from rankstep.fixes.vllm.agree import AGREE, VOTE_FUNCTIONS, agreed, only_if_unanimous
+from rankstep.fixes.vllm.agree import AGREE, agreed, by_agreement
+from rankstep.fixes.vllm.engine_state import LOOP_FUNCTIONS
 from rankstep.fixes.vllm.eras import needed_in
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
@@ -26,14 +27,14 @@ def _only_when_paused(resume_scheduler: Method) -> Method:
     return wrapper
 
 
-RESUME_GUARD = only_if_unanimous(
+RESUME_GUARD = by_agreement(
     Fix(
         name="resume-guard",
         summary="a rank that is not paused ignores a resume",
         module=AGREE.module,
         wraps=(Wrap("DPEngineCoreProc", "resume_scheduler", _only_when_paused),),
-        relies_on=VOTE_FUNCTIONS,
-        judge=needed_in(Era(Change.PAUSE_BY_VOTE, Change.RESUME_GUARDED), VOTE_FUNCTIONS),
+        relies_on=LOOP_FUNCTIONS,
+        judge=needed_in(Era(Change.PAUSE_BY_VOTE, Change.RESUME_GUARDED), LOOP_FUNCTIONS),
         needs=(AGREE.name,),
     )
 )

@@ -18,18 +18,20 @@ from typing import Any
 import psutil
 
 from rankstep.stress.cpu import confinement, probe
-from rankstep.stress.cpu.environment import FRONT_END_ENDED, prepare
+from rankstep.stress.cpu.environment import FRONT_END_ENDED, LAYOUT, prepare
+from rankstep.stress.layout import Layout
 from rankstep.stress.options import Options
 
 _EXCEPTION_LINE = re.compile(r"(?:^|\] |\) )([A-Za-z_][\w.]*(?:Error|Exception)\b(?::.*)?)$")
 
 
 class Cluster:
-    def __init__(self, folder: Path, arm: str, options: Options) -> None:
+    def __init__(self, folder: Path, arm: str, options: Options, layout: Layout) -> None:
         self.log = folder / "vllm.log"
         self._log_start = 0
         self._scratch = folder / "scratch"
         self._scratch.mkdir(mode=0o700)
+        self._choose(layout)
         brief = {"arm": arm, "options": asdict(options), "harness": os.getpid()}
         confinement.adopt_orphans()
         with self.log.open("ab") as log:
@@ -44,19 +46,21 @@ class Cluster:
                 start_new_session=True,
             )
 
-    def run(self, scenario: str, history: Path) -> None:
+    def run(self, scenario: str, history: Path, **options: Any) -> None:
         assert self._driver.stdin is not None
-        order = json.dumps({"scenario": scenario, "history": str(history)})
+        order = json.dumps({"scenario": scenario, "history": str(history), "options": options})
         # A driver that has died is reported by whoever asks `alive`.
         with contextlib.suppress(BrokenPipeError):
             self._driver.stdin.write(f"{order}\n".encode())
 
-    def restart(self) -> None:
+    def restart(self, layout: Layout) -> None:
         """Replace the front end, the coordinator, the engines and their workers."""
         self._kill_members(spare=self._driver.pid)
         while self.alive():
             time.sleep(0.02)
         self._log_start = self.log.stat().st_size
+        probe.forget_processes(self._scratch)
+        self._choose(layout)
         (self._scratch / FRONT_END_ENDED).unlink(missing_ok=True)
 
     def alive(self) -> bool:
@@ -92,6 +96,10 @@ class Cluster:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
+    def _choose(self, layout: Layout) -> None:
+        self.layout = layout
+        (self._scratch / LAYOUT).write_text(json.dumps(asdict(layout)))
+
     def _kill_members(self, spare: int | None = None) -> None:
         deadline = time.monotonic() + 10
         while time.monotonic() < deadline:
@@ -113,12 +121,17 @@ class Cluster:
         with contextlib.suppress(ChildProcessError):
             while True:
                 os.waitpid(-self._driver.pid, 0)
+        # Ray gives its workers groups of their own within the session.
+        for orphan in psutil.Process().children():
+            with contextlib.suppress(OSError):
+                if os.getsid(orphan.pid) == self._driver.pid:
+                    os.waitpid(orphan.pid, 0)
 
     def _members(self) -> list[psutil.Process]:
         members = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
-                ours = os.getpgid(process.pid) == self._driver.pid
+                ours = os.getsid(process.pid) == self._driver.pid
                 if ours and process.status() != psutil.STATUS_ZOMBIE:
                     members.append(process)
         return members

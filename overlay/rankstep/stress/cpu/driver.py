@@ -21,8 +21,11 @@ from rankstep.stress import history
 from rankstep.stress.controls import CONTROLS
 from rankstep.stress.cpu import confinement, environment, probe
 from rankstep.stress.group import Group
+from rankstep.stress.layout import IN_PROCESS, Layout
 from rankstep.stress.options import Options
 from rankstep.stress.scenarios import SCENARIOS
+from rankstep.stress.servers.in_process import InProcessServer
+from rankstep.stress.servers.server import Server
 
 _SCRATCH = Path.cwd()
 
@@ -33,20 +36,30 @@ def main(brief: dict[str, Any]) -> None:
     if os.getppid() != brief["harness"]:
         return
     _prepare_for_vllm()
-    importlib.import_module("rankstep.stress.cpu.front_end")
-    while front_end := os.fork():
+    while True:
+        layout = Layout(**json.loads((_SCRATCH / environment.LAYOUT).read_text()))
+        launcher = "front_end" if layout.topology in IN_PROCESS else "serve"
+        importlib.import_module(f"rankstep.stress.cpu.{launcher}")
+        if not (front_end := os.fork()):
+            break
         os.waitpid(front_end, 0)
         (_SCRATCH / environment.FRONT_END_ENDED).touch()
         # The harness removes the file when the old engines are gone and it wants new ones.
         while (_SCRATCH / environment.FRONT_END_ENDED).exists():
             time.sleep(0.02)
-    asyncio.run(_serve(brief["arm"], Options(**brief["options"]), private_network))
+    try:
+        facts = {"arm": brief["arm"], "private_network": private_network}
+        _be_front_end(layout, Options(**brief["options"]), facts)
+    except Exception:
+        traceback.print_exc()
+    # vLLM's own shutdown can wait for ever on a stuck engine. The harness does the cleaning.
+    os._exit(1)
 
 
 def _become_cluster_member() -> None:
     confinement.die_with_parent()
     # The parent may have died before that took effect.
-    if os.getpgid(os.getppid()) != os.getpgrp():
+    if os.getsid(os.getppid()) != os.getsid(0):
         os._exit(1)
     probe.install(_SCRATCH)
 
@@ -57,48 +70,62 @@ def _prepare_for_vllm() -> None:
         control.apply()
 
 
-async def _serve(arm: str, options: Options, private_network: bool) -> None:
-    from rankstep.stress.cpu.front_end import start_front_end
+def _be_front_end(layout: Layout, options: Options, facts: dict[str, Any]) -> None:
+    async def in_process() -> list[Server]:
+        from rankstep.stress.cpu.front_end import start_front_end
 
-    try:
-        llm = start_front_end(options)
-        processes: list[dict[str, Any]] = []
-        while line := await asyncio.to_thread(sys.stdin.buffer.readline):
-            order = json.loads(line)
-            scenario = SCENARIOS[order["scenario"]]
-            group = Group(llm, options.dp, Path(order["history"]))
-            with closing(group.history):
-                await llm.collective_rpc("begin_scenario", args=(order["history"],))
-                processes = processes or await _list_processes(group)
-                group.history.record(
-                    "begin",
-                    format=history.FORMAT,
-                    scenario=scenario.name,
-                    races=scenario.races,
-                    arm=arm,
-                    dp=options.dp,
-                    seed=options.seed,
-                    private_network=private_network,
-                    processes=processes,
-                )
-                await scenario.run(group, options)
-    except Exception:
-        traceback.print_exc()
-    # vLLM's own shutdown can wait for ever on a stuck engine. The harness does the cleaning.
-    os._exit(1)
+        return [InProcessServer(start_front_end(layout, options), range(layout.dp))]
+
+    async def over_http(urls: list[str], commands: list[int]) -> list[Server]:
+        from rankstep.stress.servers.http import HttpServer
+
+        servers = list(map(HttpServer, urls, layout.ranks_by_server()))
+        starting = asyncio.gather(*(server.wait_until_up() for server in servers))
+        while not (await asyncio.wait([starting], timeout=0.2))[0]:
+            if any(os.waitpid(command, os.WNOHANG)[0] for command in commands):
+                os._exit(1)
+        await starting
+        return list(servers)
+
+    if layout.topology in IN_PROCESS:
+        connecting = in_process()
+    else:
+        from rankstep.stress.cpu.serve import start_servers
+
+        # Forked before there is an event loop.
+        connecting = over_http(*start_servers(layout, options))
+    # Not `asyncio.run`, which would wait for the calls of a stuck group on its way out.
+    loop = asyncio.new_event_loop()
+    loop.run_until_complete(
+        _run_orders(loop.run_until_complete(connecting), layout, options, facts)
+    )
 
 
-async def _list_processes(group: Group) -> list[dict[str, Any]]:
-    coordinator = group.llm.engine_core.resources.coordinator.proc.pid
-    roles: dict[int, dict[str, Any]] = {
-        os.getpid(): {"role": "front end"},
-        coordinator: {"role": "coordinator"},
-    }
-    for rank in range(group.dp):
-        [(engine, worker)] = await group.ask(rank, "collective_rpc", "process_ids")
-        roles[engine] = {"role": "engine", "rank": rank}
-        roles[worker] = {"role": "worker", "rank": rank}
-    return [{**role, **probe.collect_ledger(_SCRATCH, pid)} for pid, role in roles.items()]
+async def _run_orders(
+    servers: list[Server], layout: Layout, options: Options, facts: dict[str, Any]
+) -> None:
+    processes: list[dict[str, Any]] = []
+    while line := await asyncio.to_thread(sys.stdin.buffer.readline):
+        order = json.loads(line)
+        scenario = SCENARIOS[order["scenario"]]
+        await asyncio.gather(*(s.rpc("begin_scenario", order["history"]) for s in servers))
+        processes = processes or await probe.list_processes(_SCRATCH, layout)
+        group = Group(servers, layout, Path(order["history"]), processes)
+        with closing(group.history):
+            group.history.record(
+                "begin",
+                format=history.FORMAT,
+                scenario=scenario.name,
+                races=scenario.races,
+                kills=scenario.kills_group,
+                topology=layout.topology,
+                dp=layout.dp,
+                tp=layout.tp,
+                seed=options.seed,
+                processes=processes,
+                **facts,
+            )
+            await scenario.run(group, Options(**vars(options) | order["options"]))
 
 
 if __name__ == "__main__":
@@ -106,3 +133,6 @@ if __name__ == "__main__":
 elif __name__ == "__mp_main__":
     _become_cluster_member()
     _prepare_for_vllm()
+    if sys.argv[0] == "vllm":
+        # A spawned API server builds the model's configuration again.
+        importlib.import_module("rankstep.stress.cpu.moe").register_model()

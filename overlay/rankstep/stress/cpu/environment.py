@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 from pathlib import Path
@@ -9,10 +10,11 @@ from pathlib import Path
 from rankstep import boot
 from rankstep.patching.settings import read_mode
 from rankstep.stress import model
-from rankstep.stress.options import OVERLAY, Options
+from rankstep.stress.options import MAX_TP, OVERLAY, Options
 
 ARCHITECTURE = "RankstepMoeForCausalLM"
 MODEL_FOLDER = "model"
+LAYOUT = "layout.json"
 FRONT_END_ENDED = "front-end-ended"
 CONTROL_VARIABLE = "RANKSTEP_STRESS_CONTROL"
 MAX_MODEL_LENGTH = 256
@@ -29,6 +31,10 @@ _FIXED = {
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
+    # Below the silence that counts as a hang.
+    "RANKSTEP_PEER_TIMEOUT": "4",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # torch's TCPStore looks up the name of every peer. This keeps glibc from asking DNS.
     "RES_OPTIONS": "attempts:0",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -38,6 +44,7 @@ _FIXED = {
     "VLLM_NO_USAGE_STATS": "1",
     # Relative to the scratch folder, whose full path may be too long for a Unix socket.
     "VLLM_RPC_BASE_PATH": ".",
+    "VLLM_SERVER_DEV_MODE": "1",
 }
 
 
@@ -68,17 +75,27 @@ def _write_model(folder: Path, dp: int) -> None:
         "model_type": "qwen3_moe",
         "hidden_size": model.HIDDEN,
         "max_position_embeddings": MAX_MODEL_LENGTH,
-        "num_attention_heads": 1,
+        "num_attention_heads": MAX_TP,
         "num_experts": model.EXPERTS_PER_RANK * dp,
         "num_experts_per_tok": dp,
         "num_hidden_layers": 1,
-        "num_key_value_heads": 1,
+        "num_key_value_heads": MAX_TP,
         # Without this, 0.17 tries to look the model's type up on the hub.
         "torch_dtype": "float32",
         "vocab_size": model.VOCABULARY,
     }
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
+    # For `vllm serve`. Prompts are sent as token ids, so the words mean nothing.
+    words = {f"w{token}": token for token in range(model.VOCABULARY)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": words, "unk_token": "w0"},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
 
 
 def _write_platform_plugin(scratch: Path) -> None:
@@ -93,4 +110,7 @@ def _write_platform_plugin(scratch: Path) -> None:
 
 
 def platform_class() -> str:
+    # Ray's workers are no children of the driver, and this is the first that they run of ours.
+    if "RAY_RAYLET_PID" in os.environ:
+        importlib.import_module("rankstep.stress.cpu.probe").install(Path.cwd())
     return "rankstep.stress.cpu.platform.HarnessPlatform"

@@ -4,31 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm import AsyncEngineArgs, ModelRegistry
+from vllm import AsyncEngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from rankstep.stress.cpu import environment
-from rankstep.stress.cpu.moe import ModelInterface
+from rankstep.stress.cpu.arguments import engine_arguments
+from rankstep.stress.cpu.moe import register_model
+from rankstep.stress.layout import Layout
 from rankstep.stress.options import Options
 
 
-def start_front_end(options: Options, **overrides: Any) -> Any:
-    # Given a class, vLLM skips the subprocess in which it inspects its own architectures.
-    ModelRegistry.register_model(environment.ARCHITECTURE, ModelInterface)
-    arguments = {
-        "model": environment.MODEL_FOLDER,
-        "dtype": "float32",
-        "skip_tokenizer_init": True,
-        "enforce_eager": True,
-        "disable_log_stats": True,
-        "data_parallel_size": options.dp,
-        "enable_expert_parallel": True,
-        "distributed_executor_backend": "mp",
-        "async_scheduling": options.async_scheduling,
-        "enable_prefix_caching": True,
-        "block_size": environment.BLOCK_SIZE,
-        "max_model_len": environment.MAX_MODEL_LENGTH,
-        "max_num_seqs": environment.MAX_SEQUENCES,
-        "max_num_batched_tokens": environment.MAX_MODEL_LENGTH,
-    }
+def start_front_end(layout: Layout, options: Options, **overrides: Any) -> Any:
+    register_model()
+    arguments = engine_arguments(layout, options)
+    arguments |= {"model": environment.MODEL_FOLDER, "skip_tokenizer_init": True}
+    if layout.topology == "ray":
+        from rankstep.stress.cpu.local_ray import start_ray
+
+        start_ray(layout)
+        arguments |= {"data_parallel_backend": "ray", "data_parallel_address": "127.0.0.1"}
     return AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments | overrides))

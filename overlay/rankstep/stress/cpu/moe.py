@@ -8,33 +8,44 @@ import torch
 import torch.distributed as dist
 
 from rankstep.stress import model
+from rankstep.stress.cpu.environment import ARCHITECTURE
 from rankstep.stress.model import HIDDEN, PRIME
 
 
 class ExpertShard:
-    """Forwards and updates use two groups, so that a mismatch blocks, as it does under NCCL."""
+    """Forwards and updates use two groups, so that a mismatch blocks, as it does under NCCL.
 
-    def __init__(self, forward_group: Any, update_group: Any, max_tokens: int) -> None:
-        self._forward_group = forward_group
-        self._update_group = update_group
-        self._rank: int = forward_group.rank()
-        self._ranks: int = forward_group.size()
+    Each group spans all workers. Those of one rank hold the same experts and share the columns.
+    """
+
+    def __init__(self, tp: int, max_tokens: int) -> None:
+        self._forward_group, self._update_group = dist.group.WORLD, dist.new_group()
+        self._tp = tp
+        self._rank, column = divmod(dist.get_rank(), tp)
+        self._ranks = dist.get_world_size() // tp
+        self._own_columns = torch.arange(HIDDEN) % tp == column
         self._max_tokens = max_tokens
         self._router = torch.tensor(model.ROUTER).T
         self._head = torch.tensor(model.HEAD).T
-        self.experts = torch.tensor(model.experts(0, self._rank))
+        self.load(0)
+
+    def load(self, version: int) -> None:
+        self.experts = torch.tensor(model.experts(version, self._rank))
+
+    def barrier(self) -> None:
+        dist.barrier(self._update_group)
 
     def forward(self, hidden: torch.Tensor) -> list[int]:
         """One token for each row of `hidden`. Every rank must call it, with no rows if idle."""
         padded = torch.zeros(self._max_tokens, HIDDEN, dtype=torch.int64)
         padded[: len(hidden)] = hidden
-        batches = [torch.empty_like(padded) for _ in range(self._ranks)]
+        batches = [torch.empty_like(padded) for _ in range(self._ranks * self._tp)]
         dist.all_gather(batches, padded, group=self._forward_group)
 
-        tokens = torch.cat(batches)
+        tokens = torch.cat(batches[:: self._tp])
         chosen = (tokens @ self._router % PRIME).argmax(dim=1)
         outputs = (self.experts[chosen] * tokens[:, None, :]).sum(dim=2) % PRIME
-        combined = outputs * outputs
+        combined = outputs * outputs * self._own_columns
         dist.all_reduce(combined, group=self._forward_group)
 
         own = combined.view(self._ranks, self._max_tokens, HIDDEN)[self._rank, : len(hidden)]
@@ -44,7 +55,7 @@ class ExpertShard:
     def update(self, version: int) -> None:
         """Rank 0 plays the trainer. Summing its weights with zeros makes every rank wait."""
         weights = torch.zeros(self._ranks, *self.experts.shape, dtype=torch.int64)
-        if self._rank == 0:
+        if dist.get_rank() == 0:
             weights = torch.tensor([model.experts(version, rank) for rank in range(self._ranks)])
         dist.all_reduce(weights, group=self._update_group)
         self.experts = weights[self._rank]
@@ -61,3 +72,10 @@ class ModelInterface(torch.nn.Module):
     def forward(self, input_ids: torch.Tensor, positions: torch.Tensor) -> None: ...
 
     def compute_logits(self, hidden_states: torch.Tensor) -> None: ...
+
+
+def register_model() -> None:
+    from vllm import ModelRegistry
+
+    # Given a class, vLLM skips the subprocess in which it inspects its own architectures.
+    ModelRegistry.register_model(ARCHITECTURE, ModelInterface)

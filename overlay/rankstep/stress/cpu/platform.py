@@ -13,6 +13,7 @@ class HarnessPlatform(Platform):  # type: ignore[misc]
     device_type = "cpu"
     dist_backend = "gloo"
     device_control_env_var = "RANKSTEP_STRESS_DEVICES"
+    ray_device_key = "GPU"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
@@ -21,6 +22,13 @@ class HarnessPlatform(Platform):  # type: ignore[misc]
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
+    @classmethod
+    def is_cumem_allocator_available(cls) -> bool:
+        return True
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import faulthandler
 import json
+import multiprocessing
 import os
 import signal
 import time
@@ -12,18 +14,26 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from rankstep import boot
 from rankstep.patching.ledger import LEDGER
+from rankstep.stress.layout import IN_PROCESS, Layout
 
 _STACKS_SIGNAL = signal.SIGURG
 _LEDGER_SIGNAL = signal.SIGWINCH
+_ROLES_BY_NAME = {"VLLM_DP_Coordinator": "coordinator", "ApiServer": "API server"}
 
 
 def install(scratch: Path) -> None:
     def write_ledger(*_: object) -> None:
-        active = [name for name in LEDGER.entries if LEDGER.is_active(name)]
+        ledger = {
+            "name": multiprocessing.current_process().name,
+            "hooked": boot.is_installed(),
+            "fixes": [name for name in LEDGER.entries if LEDGER.is_active(name)],
+        }
         draft = scratch / f"{os.getpid()}.draft"
-        draft.write_text(json.dumps({"hooked": boot.is_installed(), "fixes": active}))
+        draft.write_text(json.dumps(ledger))
         draft.replace(draft.with_suffix(".ledger"))
 
     # faulthandler answers even when the main thread is blocked in a collective.
@@ -32,15 +42,54 @@ def install(scratch: Path) -> None:
     signal.signal(_LEDGER_SIGNAL, write_ledger)
 
 
-def collect_ledger(scratch: Path, pid: int) -> dict[str, Any]:
+def introduce_worker(scratch: Path, rank: int) -> None:
+    (scratch / f"{os.getpid()}.worker").write_text(json.dumps([rank, os.getppid()]))
+
+
+def forget_processes(scratch: Path) -> None:
+    for suffix in ("stacks", "ledger", "worker"):
+        for path in scratch.glob(f"*.{suffix}"):
+            path.unlink()
+
+
+async def list_processes(scratch: Path, layout: Layout) -> list[dict[str, Any]]:
+    roles: dict[int, dict[str, Any]] = {}
+    for path in scratch.glob("*.worker"):
+        rank, engine = json.loads(path.read_text())
+        roles[engine] = {"role": "engine", "rank": rank}
+        roles[int(path.stem)] = {"role": "worker", "rank": rank}
+    if layout.topology in IN_PROCESS:
+        roles[os.getpid()] = {"role": "front end"}
+    probed = {int(path.stem) for path in scratch.glob("*.stacks")} - {os.getpid()} | set(roles)
+    processes = []
+    for ledger in await asyncio.gather(*(_ask_ledger(scratch, pid) for pid in sorted(probed))):
+        if ledger:
+            name = ledger.pop("name").rstrip("_0123456789")
+            role = roles.get(ledger["pid"], {"role": _ROLES_BY_NAME.get(name, "vllm serve")})
+            processes.append(role | ledger)
+    return processes
+
+
+async def _ask_ledger(scratch: Path, pid: int) -> dict[str, Any] | None:
+    """None for a helper that has ended, or has become another program since its fork."""
     path = scratch / f"{pid}.ledger"
     # Python runs the handler only when the main thread next wakes, which a repeat brings about.
     for _ in range(600):
-        os.kill(pid, _LEDGER_SIGNAL)
-        time.sleep(0.05)
+        try:
+            if not _has_probe(scratch, pid):
+                return None
+            os.kill(pid, _LEDGER_SIGNAL)
+        except (psutil.NoSuchProcess, ProcessLookupError):
+            return None
+        await asyncio.sleep(0.05)
         if path.exists():
             return {"pid": pid, **json.loads(path.read_text())}
     raise TimeoutError(f"process {pid} did not say which fixes it runs")
+
+
+def _has_probe(scratch: Path, pid: int) -> bool:
+    stacks = str(scratch.resolve() / f"{pid}.stacks")
+    return any(file.path == stacks for file in psutil.Process(pid).open_files())
 
 
 def collect_stacks(scratch: Path, pids: Collection[int]) -> dict[int, str]:
@@ -48,5 +97,5 @@ def collect_stacks(scratch: Path, pids: Collection[int]) -> dict[int, str]:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, _STACKS_SIGNAL)
     # A dump has no closing mark to wait for, and takes well under a millisecond.
-    time.sleep(0.5)
+    time.sleep(0.3)
     return {pid: (scratch / f"{pid}.stacks").read_text(errors="replace") for pid in pids}

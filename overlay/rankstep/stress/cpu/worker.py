@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,11 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker import worker_base
 
 from rankstep.stress import model
+from rankstep.stress.cpu import probe
 from rankstep.stress.cpu.batch import Batch
+from rankstep.stress.cpu.device import DeviceQueue
 from rankstep.stress.cpu.environment import BLOCK_SIZE, MAX_MODEL_LENGTH, MAX_SEQUENCES
+from rankstep.stress.cpu.hooks import ScenarioHooks
 from rankstep.stress.cpu.moe import ExpertShard
 from rankstep.stress.history import Writer
 
@@ -27,25 +29,28 @@ _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
 _BLOCKS = MAX_SEQUENCES * MAX_MODEL_LENGTH // BLOCK_SIZE + 1
 
 
-class HarnessWorker(worker_base.WorkerBase):  # type: ignore[misc]
+class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc]
     def init_device(self) -> None:
         parallel = self.parallel_config
         self.device = torch.device("cpu")
-        self._dp_rank: int = parallel.data_parallel_rank
+        self._dp_rank, self._tp_rank = parallel.data_parallel_rank, self.rank
+        self._device_queue = DeviceQueue()
+        self._next_wake_fails = False
         self._history = Writer(Path(os.devnull))
         self._sampled: Any = None
         self._released: set[str] = set()
-        self._latch_after: dict[int, str] = {}
+        self._latch_after = {}
         self._forwards = 0
         dist.init_process_group(
             "gloo",
             init_method=f"tcp://127.0.0.1:{parallel.get_next_dp_init_port()}",
-            rank=self._dp_rank,
-            world_size=parallel.data_parallel_size,
+            rank=self._dp_rank * parallel.tensor_parallel_size + self._tp_rank,
+            world_size=parallel.data_parallel_size * parallel.tensor_parallel_size,
         )
+        probe.introduce_worker(Path.cwd(), self._dp_rank)
 
     def load_model(self, **_: Any) -> None:
-        self._shard = ExpertShard(dist.group.WORLD, dist.new_group(), MAX_SEQUENCES)
+        self._shard = ExpertShard(self.parallel_config.tensor_parallel_size, MAX_SEQUENCES)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         spec_class = getattr(kv_cache_interface, "FullAttentionSpec", None)
@@ -86,7 +91,7 @@ class HarnessWorker(worker_base.WorkerBase):  # type: ignore[misc]
         """The model has no encoder."""
 
     def synchronize_device(self) -> None:
-        """Every forward is over when it returns."""
+        self._device_queue.synchronize()
 
     def execute_model(self, scheduler_output: Any) -> Any:
         self._batch.follow(scheduler_output)
@@ -94,6 +99,8 @@ class HarnessWorker(worker_base.WorkerBase):  # type: ignore[misc]
         # As on a GPU, a step without tokens joins no collective; the engine runs a dummy batch.
         if not counts:
             return _output({})
+        # Sampling waits for the device.
+        self.synchronize_device()
         with self._forward("forward"):
             hidden = torch.stack([self._batch.attend(*item) for item in counts.items()])
             tokens = zip(counts, self._shard.forward(hidden), strict=True)
@@ -105,48 +112,54 @@ class HarnessWorker(worker_base.WorkerBase):  # type: ignore[misc]
         return sampled
 
     def execute_dummy_batch(self) -> None:
-        with self._forward("dummy"):
-            self._shard.forward(torch.zeros(0, model.HIDDEN, dtype=torch.int64))
+        no_tokens = torch.zeros(0, model.HIDDEN, dtype=torch.int64)
+        if not self._device_queue.lag:
+            with self._forward("dummy"):
+                self._shard.forward(no_tokens)
+            return
+
+        def on_device() -> None:
+            self._touch_memory()
+            self._shard.forward(no_tokens)
+            self._history.record("retire", rank=self._dp_rank)
+
+        self._history.record("launch", rank=self._dp_rank)
+        self._device_queue.launch(on_device)
 
     def sleep(self, level: int = 1) -> None:
-        self._released = {"weights", "kv_cache"}
+        self.discard(("weights", "kv_cache"))
+
+    def discard(self, tags: Iterable[str]) -> None:
+        self._released |= set(tags)
         self._batch.forget_cache()
 
     def wake_up(self, tags: list[str] | None = None) -> None:
+        if self._next_wake_fails:
+            self._next_wake_fails = False
+            raise MemoryError("no room to wake up")
         self._released -= set(tags or self._released)
+
+    def checkpoint_prepare(self) -> None:
+        """There is no device state to save."""
+
+    def checkpoint_restore(self) -> None:
+        """Nor any to restore."""
+
+    def has_incomplete_weight_update(self) -> bool:
+        return False
+
+    def _touch_memory(self) -> None:
+        if self._released:
+            raise RuntimeError(f"a forward touched released memory: {sorted(self._released)}")
 
     @contextmanager
     def _forward(self, place: str) -> Iterator[None]:
-        if self._released:
-            raise RuntimeError(f"a forward touched released memory: {sorted(self._released)}")
+        self._touch_memory()
         with self._history.inside(self._dp_rank, place):
             yield
         self._forwards += 1
         if latch := self._latch_after.pop(self._forwards, None):
             self.hold_at_latch(latch)
-
-    # The harness calls the rest through `collective_rpc`.
-
-    def begin_scenario(self, history: str) -> None:
-        self._history.close()
-        self._history = Writer(Path(history))
-        self._shard.experts = torch.tensor(model.experts(0, self._dp_rank))
-
-    def load_version(self, version: int) -> None:
-        with self._history.inside(self._dp_rank, "update", version=version):
-            self._shard.update(version)
-
-    def hold_at_latch(self, latch: str) -> None:
-        with self._history.inside(self._dp_rank, "gate"):
-            Path(latch).touch()
-            while os.path.exists(latch):
-                time.sleep(0.002)
-
-    def hold_later(self, latch: str, forwards: int) -> None:
-        self._latch_after[self._forwards + forwards] = latch
-
-    def process_ids(self) -> tuple[int, int]:
-        return os.getppid(), os.getpid()
 
 
 def _output(tokens: dict[str, list[int]]) -> Any:

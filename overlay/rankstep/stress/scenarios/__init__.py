@@ -1,16 +1,31 @@
 """The scenarios. One that forces a hazard has that hazard's id as its name."""
 
+from rankstep.stress.scenarios.abort_races_wave import ABORT_RACES_WAVE
 from rankstep.stress.scenarios.abort_while_paused import ABORT_WHILE_PAUSED
 from rankstep.stress.scenarios.back_to_back import BACK_TO_BACK
+from rankstep.stress.scenarios.deaths import DEATHS
 from rankstep.stress.scenarios.duplicate_resume import DUPLICATE_RESUME
+from rankstep.stress.scenarios.explore import EXPLORE
+from rankstep.stress.scenarios.forward_while_asleep import FORWARD_WHILE_ASLEEP
 from rankstep.stress.scenarios.forward_while_paused import FORWARD_WHILE_PAUSED
+from rankstep.stress.scenarios.frameworks import FRAMEWORKS
 from rankstep.stress.scenarios.hammer import HAMMER
 from rankstep.stress.scenarios.kept_request_stalls import KEPT_REQUEST_STALLS
-from rankstep.stress.scenarios.overlapping_pause import OVERLAPPING_PAUSE
+from rankstep.stress.scenarios.memory_calls import MEMORY_CALLS
+from rankstep.stress.scenarios.overlapping_pause import OVERLAPPING_PAUSE, RESUME_OVERLAPS_PAUSE
+from rankstep.stress.scenarios.pause_before_device_idle import PAUSE_BEFORE_DEVICE_IDLE
 from rankstep.stress.scenarios.pause_rpc import PAUSE_RPC
+from rankstep.stress.scenarios.request_races_resume import REQUEST_RACES_RESUME
 from rankstep.stress.scenarios.retries import RETRIES
-from rankstep.stress.scenarios.sleep_loop import SLEEP_LOOP
+from rankstep.stress.scenarios.rpc_order import RPC_ORDER
+from rankstep.stress.scenarios.separate_servers import (
+    INDEPENDENT_UPDATE,
+    ONE_BY_ONE,
+    RETRIED_PAUSE,
+)
 from rankstep.stress.scenarios.stuck_drain import STUCK_DRAIN
+from rankstep.stress.scenarios.unpaused_rpc import UNPAUSED_RPC
+from rankstep.stress.scenarios.worker_replies import HIDDEN_WORKER_ERROR, STALE_REPLY
 
 SCENARIOS = {
     scenario.name: scenario
@@ -18,13 +33,28 @@ SCENARIOS = {
         PAUSE_RPC,
         BACK_TO_BACK,
         KEPT_REQUEST_STALLS,
+        ABORT_RACES_WAVE,
         ABORT_WHILE_PAUSED,
+        REQUEST_RACES_RESUME,
         STUCK_DRAIN,
         DUPLICATE_RESUME,
         OVERLAPPING_PAUSE,
+        RESUME_OVERLAPS_PAUSE,
         FORWARD_WHILE_PAUSED,
-        SLEEP_LOOP,
+        UNPAUSED_RPC,
+        FORWARD_WHILE_ASLEEP,
+        PAUSE_BEFORE_DEVICE_IDLE,
+        MEMORY_CALLS,
         HAMMER,
         RETRIES,
+        EXPLORE,
+        STALE_REPLY,
+        HIDDEN_WORKER_ERROR,
+        INDEPENDENT_UPDATE,
+        RETRIED_PAUSE,
+        ONE_BY_ONE,
+        RPC_ORDER,
+        *FRAMEWORKS,
+        *DEATHS,
     )
 }

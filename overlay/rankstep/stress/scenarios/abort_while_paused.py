@@ -33,4 +33,5 @@ ABORT_WHILE_PAUSED = Scenario(
     races=(ABORTED_WHILE_PAUSED,),
     default_cycles=3,
     cycle=_cycle,
+    by_default=True,
 )

@@ -36,4 +36,5 @@ BACK_TO_BACK = Scenario(
     races=(RESUME_AND_PAUSE_AT_ONCE,),
     default_cycles=3,
     cycle=_cycle,
+    by_default=True,
 )

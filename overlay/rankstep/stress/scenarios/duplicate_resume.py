@@ -27,4 +27,5 @@ DUPLICATE_RESUME = Scenario(
     races=(RESUME_BEFORE_START,),
     default_cycles=3,
     cycle=_cycle,
+    by_default=True,
 )

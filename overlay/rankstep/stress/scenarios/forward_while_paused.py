@@ -27,4 +27,5 @@ FORWARD_WHILE_PAUSED = Scenario(
     races=(PAUSE_WHILE_PAUSED,),
     default_cycles=2,
     cycle=_cycle,
+    by_default=True,
 )

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rankstep.stress.group import Group
+from rankstep.stress.layout import TOPOLOGIES
 from rankstep.stress.scenarios.scenario import Scenario
 
 REQUEST_MEETS_PAUSE = "request-meets-pause"
@@ -27,8 +28,8 @@ class _Arrival:
 async def hammer_cycle(
     group: Group,
     rng: random.Random,
-    pause: Callable[..., Awaitable[None]],
-    resume: Callable[[], Awaitable[None]],
+    pause: Callable[..., Awaitable[object]],
+    resume: Callable[[], Awaitable[object]],
 ) -> None:
     # All is drawn before any wait, so that a seed gives the same calls whatever the timing.
     before_pause, at_pause, while_paused, at_update, at_resume = (
@@ -95,4 +96,6 @@ HAMMER = Scenario(
     races=(REQUEST_MEETS_PAUSE,),
     default_cycles=40,
     cycle=lambda group, rng: hammer_cycle(group, rng, group.pause, group.resume),
+    topologies=tuple(TOPOLOGIES),
+    by_default=True,
 )

@@ -32,4 +32,5 @@ KEPT_REQUEST_STALLS = Scenario(
     default_cycles=3,
     cycle=_cycle,
     needs_async_scheduling=True,
+    by_default=True,
 )

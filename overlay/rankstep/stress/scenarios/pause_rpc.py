@@ -70,4 +70,5 @@ PAUSE_RPC = Scenario(
     races=(REQUEST_WHILE_PAUSED, PAUSE_BEFORE_START),
     default_cycles=3,
     cycle=_cycle,
+    by_default=True,
 )

@@ -6,6 +6,7 @@ import asyncio
 import random
 
 from rankstep.stress.group import Group
+from rankstep.stress.layout import INTERNAL
 from rankstep.stress.scenarios.hammer import REQUEST_MEETS_PAUSE, hammer_cycle
 from rankstep.stress.scenarios.scenario import Scenario
 
@@ -33,7 +34,7 @@ RETRIES = Scenario(
     name="retries",
     summary="hammer with every pause and resume sent twice, and then a pause in another mode",
     races=(REQUEST_MEETS_PAUSE,),
-    default_cycles=30,
+    default_cycles=12,
     cycle=_cycle,
-    companion_of="overlapping-pause",
+    topologies=INTERNAL,
 )

@@ -1,0 +1,1 @@
+"""The machinery behind `take-turns`, `tickets` and `hold`."""

@@ -1,0 +1,36 @@
+"""vLLM's engine arguments for the CPU cluster, as keywords and as a command line."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankstep.stress.cpu import environment
+from rankstep.stress.layout import Layout
+from rankstep.stress.options import Options
+
+
+def engine_arguments(layout: Layout, options: Options) -> dict[str, Any]:
+    return {
+        "dtype": "float32",
+        "enforce_eager": True,
+        "disable_log_stats": True,
+        "data_parallel_size": layout.dp,
+        "tensor_parallel_size": layout.tp,
+        "enable_expert_parallel": True,
+        "enable_sleep_mode": True,
+        "distributed_executor_backend": "mp",
+        "async_scheduling": options.async_scheduling,
+        "enable_prefix_caching": True,
+        "block_size": environment.BLOCK_SIZE,
+        "max_model_len": environment.MAX_MODEL_LENGTH,
+        "max_num_seqs": environment.MAX_SEQUENCES,
+        "max_num_batched_tokens": environment.MAX_MODEL_LENGTH,
+    }
+
+
+def command_line(arguments: dict[str, Any]) -> list[str]:
+    flags = {name.replace("_", "-"): value for name, value in arguments.items()}
+    return [
+        f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={value}"
+        for flag, value in flags.items()
+    ]

@@ -1,0 +1,23 @@
+"""A real Ray on this machine, whose accelerators are only counted."""
+
+from __future__ import annotations
+
+import os
+
+import ray
+
+from rankstep.stress.layout import Layout
+
+
+def start_ray(layout: Layout) -> None:
+    # Ray's sockets need a short absolute path. This one leads to the scratch folder.
+    scratch = f"/proc/{os.getpid()}/cwd"
+    ray.init(
+        address="local",
+        num_cpus=layout.dp,
+        num_gpus=layout.dp * layout.tp,
+        include_dashboard=False,
+        object_store_memory=100 * 2**20,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=f"{scratch}/ray",
+    )

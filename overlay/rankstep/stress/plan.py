@@ -1,0 +1,87 @@
+"""The steps of one `explore` cycle: drawn from a seed, written as text, and shrunk."""
+
+from __future__ import annotations
+
+import random
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rankstep.errors import UsageError
+
+MAX_STEPS = 100
+_MODES = ("abort", "wait", "keep")
+_ARGUMENTS = {
+    "pause": r"(abort|wait|keep)(\+clear)?",
+    "sleep": "abort|wait|keep",
+    "wake": "all|weights|kv_cache",
+    "resume": "",
+    "update": "",
+    "ask": "",
+    "request": r"\d",
+    "abort": "",
+    "cancel": "",
+    "join": "",
+    "wait": r"\d{1,3}",
+    "stall": r"\d|coordinator",
+}
+
+
+class Step(NamedTuple):
+    verb: str
+    argument: str = ""
+
+
+def draw_plan(rng: random.Random, dp: int) -> list[Step]:
+    ranks = [str(rank) for rank in range(dp)]
+    choices = {
+        "pause": (6, [mode + clear for mode in _MODES for clear in ("", "+clear")]),
+        "sleep": (2, _MODES),
+        "wake": (3, ["all", "weights", "kv_cache"]),
+        "resume": (6, [""]),
+        "update": (5, [""]),
+        "ask": (2, [""]),
+        "request": (6, ranks),
+        "abort": (1, [""]),
+        "cancel": (2, [""]),
+        "join": (2, [""]),
+        "wait": (4, ["1", "2", "5", "20"]),
+        "stall": (2, [*ranks, "coordinator"]),
+    }
+    weights = [weight for weight, _ in choices.values()]
+    verbs = rng.choices(list(choices), weights, k=rng.randint(8, 24))
+    return [Step(verb, rng.choice(choices[verb][1])) for verb in verbs]
+
+
+def write_plan(plan: list[Step]) -> str:
+    return ",".join(f"{verb}:{argument}" if argument else verb for verb, argument in plan)
+
+
+def parse_plan(text: str) -> list[Step]:
+    words = text.lower().replace(",", " ").split()
+    if not 0 < len(words) <= MAX_STEPS:
+        raise UsageError(f"--plan needs from 1 to {MAX_STEPS} steps, not {len(words)}")
+    plan = [Step(*word.split(":", 1)) for word in words]
+    for word, (verb, argument) in zip(words, plan, strict=True):
+        if verb not in _ARGUMENTS:
+            raise UsageError(f"--plan has the step {word!r}; use {', '.join(_ARGUMENTS)}")
+        if not re.fullmatch(_ARGUMENTS[verb], argument, re.ASCII):
+            takes = _ARGUMENTS[verb] or "no argument"
+            raise UsageError(f"--plan has the step {word!r}; {verb} takes {takes}")
+    return plan
+
+
+def shrink(plan: list[Step], fails: Callable[[list[Step]], bool], trials: int) -> list[Step]:
+    """Drop ever smaller runs of steps for as long as the rest still fails."""
+    run = len(plan) // 2
+    while run:
+        start = 0
+        while start < len(plan) and trials:
+            rest = plan[:start] + plan[start + run :]
+            trials -= bool(rest)
+            if rest and fails(rest):
+                plan = rest
+            else:
+                start += run
+        run //= 2
+    return plan
