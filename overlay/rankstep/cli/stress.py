@@ -14,7 +14,6 @@ from pathlib import Path
 from rankstep.errors import ExitStatus, UsageError
 from rankstep.exposure import Status, find_package, find_trigger, outside_installed, stock_statuses
 from rankstep.fixes import FIXES
-from rankstep.hazards import Era
 from rankstep.patching.settings import Mode, read_settings
 from rankstep.stress.controls import CONTROLS
 from rankstep.stress.layout import TOPOLOGIES
@@ -129,7 +128,7 @@ def _chosen_scenarios(arguments: argparse.Namespace) -> tuple[str, ...]:
 def _misfit(scenario: Scenario, topology: str | None) -> str | None:
     if topology and topology not in scenario.topologies:
         return f"does not run on --topology {topology}; use {', '.join(scenario.topologies)}"
-    if scenario.era != Era() and (finding := outside_installed(scenario.era)):
+    if scenario.era and (finding := outside_installed(scenario.era)):
         return f"checks a promise that this vLLM does not make: it {finding.reason}"
     return None
 

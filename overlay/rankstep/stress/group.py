@@ -137,8 +137,11 @@ class Group:
         await self.drain()
         if self.llm:
             await eventually(self.believed_idle)
-            return
-        # Over HTTP only the workers' silence shows it.
+        else:
+            await self.silence()
+
+    async def silence(self) -> None:
+        """Wait until the workers have stopped stepping."""
         size = -1
         while size != (size := self.history_path.stat().st_size):
             await asyncio.sleep(0.1)
@@ -156,6 +159,9 @@ class Group:
         # vLLM adds a suffix to the id, and notes it here as it sends the request.
         sent = self.llm.engine_core.reqs_in_flight
         return any(name.partition("-")[0] == request_id for name in sent)
+
+    def unanswered_calls(self) -> int:
+        return len(self.llm.engine_core.utility_results)
 
     def ask(self, rank: int, method: str, *args: Any) -> asyncio.Future[Any]:
         """Call one engine. It answers after every message that it was sent before."""

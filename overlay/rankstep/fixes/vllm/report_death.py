@@ -57,9 +57,9 @@ def _watch_meanwhile(call_utility_async: Method) -> Method:
         finally:
             timer.cancel()
         # A pause can end well without the coordinator, and the next request would hang.
-        if kind in (Kind.PAUSE, Kind.RESUME) and REPORT_DEATH.name in roll.in_force:
-            if error := _death(self, needs_waves=True):
-                raise error
+        checks = kind in (Kind.PAUSE, Kind.RESUME) and REPORT_DEATH.name in roll.in_force
+        if checks and (error := _death(self, needs_waves=True)):
+            raise error
         return result
 
     return wrapper

@@ -133,6 +133,6 @@ if __name__ == "__main__":
 elif __name__ == "__mp_main__":
     _become_cluster_member()
     _prepare_for_vllm()
-    if sys.argv[0] == "vllm":
+    if sys.argv[1:2] == ["serve"]:
         # A spawned API server builds the model's configuration again.
         importlib.import_module("rankstep.stress.cpu.moe").register_model()

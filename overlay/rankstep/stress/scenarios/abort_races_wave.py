@@ -26,9 +26,7 @@ async def _cycle(group: Group, rng: random.Random) -> None:
                 await eventually(lambda: len(seen.on(rank)) == 2 and not group.believed_idle())
             await gates.enter_async_context(coordinator_held(group))
         await group.drain()
-        with Sightings(group) as seen:
-            while await eventually(lambda count=len(seen.on(rank)): seen.on(rank)[count:], 0.2):  # type: ignore[misc]
-                pass
+        await group.silence()
         await _send_and_abort(group, rank)
     await _update(group)
 

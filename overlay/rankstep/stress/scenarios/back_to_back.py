@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 
-from rankstep.stress.gates import Sightings, rank_busy
+from rankstep.stress.gates import Sightings, delivery, rank_busy
 from rankstep.stress.group import Group, eventually
 from rankstep.stress.scenarios.pause_rpc import STRAY_START_SECONDS, pause_before_start
 from rankstep.stress.scenarios.scenario import Scenario
@@ -20,10 +20,10 @@ async def _cycle(group: Group, rng: random.Random) -> None:
     with Sightings(group) as seen:
         async with rank_busy(group, rank):
             calls = asyncio.gather(group.resume(), group.pause("keep"))
-        answered = await eventually(lambda: calls.done() or seen.on(rank))
-        # A rank that had handled the resume alone would have run the kept request.
-        if answered and group.open_requests and "forward" not in seen.on(rank):
-            group.reached(RESUME_AND_PAUSE_AT_ONCE)
+            await delivery()
+            # Both have been sent, and the rank has not answered even the gate's own call.
+            if group.unanswered_calls() >= 3 and group.open_requests and not seen.on(rank):
+                group.reached(RESUME_AND_PAUSE_AT_ONCE)
         await calls
         await eventually(lambda: seen.on_peers_of(rank), STRAY_START_SECONDS)
     await group.update()

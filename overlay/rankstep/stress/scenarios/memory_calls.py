@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import random
 
 from rankstep.stress.group import Group
@@ -31,6 +32,8 @@ async def _cycle(group: Group, rng: random.Random) -> None:
     if hasattr(llm, "checkpoint_state"):
         group.submit(rank)
         await group.call("checkpoint_prepare", lambda _: llm.checkpoint_prepare(), mode="wait")
+        while (await llm.checkpoint_state())[0].name == "PREPARING":
+            await asyncio.sleep(0.01)
         await group.call("checkpoint_restore", lambda _: llm.checkpoint_restore())
         await _expect_service(group, rank)
 

@@ -28,7 +28,7 @@ class Scenario:
     topologies: tuple[str, ...] = IN_PROCESS
     least_tp: int = 1
     # The releases that promise what it checks.
-    era: Era = Era()
+    era: Era | None = None
     # Whether a run that names no scenario includes it, on a release that has its hazard.
     by_default: bool = False
     # Whether stock fails it only under async scheduling.
