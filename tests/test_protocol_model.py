@@ -1,0 +1,114 @@
+"""Spin searches every interleaving of ci/model/protocol.pml."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from support import CHECKOUT, ENVIRONMENTS
+
+RULES = [
+    "ANNOUNCE",
+    "NO_FIRST_REQ",
+    "LOCAL_REPEAT",
+    "RESUME_GUARD",
+    "SLEEP_GUARD",
+    "KEEP_START",
+    "STOP_BEFORE_SLEEP",
+    "RENDEZVOUS",
+    "ONE_AT_A_TIME",
+    "TICKETS",
+    "OVERTAKE",
+    "HOLD",
+]
+OLD, NEW = 0, 1
+PAUSED = "call(PAUSE); wait();"
+# Each hazard: the era, what the callers do, and the rules without any one of which it comes back.
+HAZARDS = {
+    "pause-rpc": (OLD, f"{PAUSED} to(0, REQUEST); call(RPC);", ["NO_FIRST_REQ"]),
+    "back-to-back": (
+        OLD,
+        f"{PAUSED} to(0, REQUEST); call(RESUME); {PAUSED} call(RPC);",
+        ["ANNOUNCE"],
+    ),
+    "abort-while-paused": (
+        NEW,
+        f"{PAUSED} to(0, REQUEST); to(0, ABORT); call(RESUME); wait(); to(0, REQUEST);",
+        ["NO_FIRST_REQ"],
+    ),
+    "duplicate-resume": (NEW, "to(0, REQUEST); call(RESUME);", ["RESUME_GUARD"]),
+    "overlapping-pause": (NEW, "call(PAUSE); call(PAUSE);", ["LOCAL_REPEAT"]),
+    "resume-overlaps-pause": (NEW, "call(PAUSE); call(RESUME);", ["ONE_AT_A_TIME"]),
+    "retried-pause": (NEW, f"{PAUSED} call_one(0, PAUSE);", ["LOCAL_REPEAT"]),
+    "one-by-one": (
+        NEW,
+        f"call_one(0, PAUSE); wait(); {PAUSED} call_one(1, RESUME);",
+        ["RENDEZVOUS"],
+    ),
+    "unpaused-rpc": (NEW, "to(0, REQUEST); call(RPC);", ["HOLD"]),
+    "rpc-order": (NEW, f"{PAUSED} call_from(0, RPC); call_from(1, RPC);", ["TICKETS", "OVERTAKE"]),
+    "resume-while-asleep": (
+        NEW,
+        "call(SLEEP); wait(); to(0, REQUEST); call(RESUME);",
+        ["SLEEP_GUARD"],
+    ),
+    "sleep-before-start": (OLD, "to(0, REQUEST); call(SLEEP);", ["STOP_BEFORE_SLEEP"]),
+    "start-while-asleep": (OLD, "call_one(1, SLEEP); wait(); to(0, REQUEST); call_one(1, WAKE);", ["KEEP_START"]),
+}
+
+
+@pytest.fixture
+def search(tmp_path):
+    spin = shutil.which("spin") or ENVIRONMENTS / "spin" / "usr" / "bin" / "spin"
+    shutil.copy(CHECKOUT / "ci" / "model" / "protocol.pml", tmp_path)
+
+    def finds_fault(era, script, *, ranks=2, without=(), early_timeout=False, optimise=False):
+        settings = {rule: int(rule not in without) for rule in RULES}
+        settings |= {"N": ranks, "VOTE": era, "SCRIPT": script, "EARLY_TIMEOUT": int(early_timeout)}
+        defines = "".join(f"#define {name} {value}\n" for name, value in settings.items())
+        (tmp_path / "case.pml").write_text(f'{defines}#include "protocol.pml"\n')
+        compile_it = ["cc", "-w", f"-O{int(optimise)}", "-DSAFETY", "-DNOREDUCE", "-DCOLLAPSE"]
+        for command in ([spin, "-a", "case.pml"], [*compile_it, "-o", "pan", "pan.c"]):
+            subprocess.run(command, cwd=tmp_path, check=True)
+        report = subprocess.check_output(["./pan", "-n", "-w22", "-m100000"], cwd=tmp_path, text=True)
+        print(re.search(r"\S+ states, stored", report)[0])
+        if re.search(r"pan:1: (invalid end state|assertion violated +!\(asleep)", report):
+            return True
+        assert "errors: 0" in report
+        assert "Search not completed" not in report
+        assert "max search depth too small" not in report
+        return False
+
+    return finds_fault
+
+
+def test_every_rule_is_tried():
+    assert {rule for _, _, rules in HAZARDS.values() for rule in rules} == set(RULES)
+
+
+@pytest.mark.parametrize("hazard", HAZARDS)
+def test_hazard_is_found_on_stock_and_without_each_of_its_rules(hazard, search):
+    era, script, rules = HAZARDS[hazard]
+    assert search(era, script, without=RULES)
+    for rule in rules:
+        assert search(era, script, without=[rule]), rule
+    assert not search(era, script, ranks=3)
+
+
+@pytest.mark.parametrize("era", [OLD, NEW])
+@pytest.mark.parametrize(
+    ("ranks", "script"),
+    [
+        (2, "anything(0); anything(0); anything(1); anything(0);"),
+        (3, "anything(0); anything(1); anything(0);"),
+    ],
+)
+def test_no_order_of_calls_hangs_even_with_a_timeout(era, ranks, script, search):
+    assert not search(era, script, ranks=ranks, early_timeout=True, optimise=True)
+
+
+@pytest.mark.parametrize("era", [OLD, NEW])
+def test_separate_servers_hold_with_a_retry(era, search):
+    script = f"to(0, REQUEST); call(PAUSE); call_one(1, PAUSE); wait(); to(1, REQUEST); call(RPC);"
+    assert not search(era, script, ranks=3, without=["TICKETS"], optimise=True)
