@@ -14,6 +14,7 @@ from rankstep.stress.options import MAX_TP, OVERLAY, Options
 
 ARCHITECTURE = "RankstepMoeForCausalLM"
 MODEL_FOLDER = "model"
+RAY_DEVICE = "rankstep_device"
 LAYOUT = "layout.json"
 FRONT_END_ENDED = "front-end-ended"
 CONTROL_VARIABLE = "RANKSTEP_STRESS_CONTROL"

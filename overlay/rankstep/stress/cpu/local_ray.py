@@ -1,4 +1,4 @@
-"""A real Ray on this machine, whose accelerators are only counted."""
+"""A real Ray on this machine, with a resource that stands for the devices."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 
 import ray
 
+from rankstep.stress.cpu.environment import RAY_DEVICE
 from rankstep.stress.layout import Layout
 
 
@@ -15,7 +16,7 @@ def start_ray(layout: Layout) -> None:
     ray.init(
         address="local",
         num_cpus=layout.dp,
-        num_gpus=layout.dp * layout.tp,
+        resources={RAY_DEVICE: layout.dp * layout.tp},
         include_dashboard=False,
         object_store_memory=100 * 2**20,
         _node_ip_address="127.0.0.1",

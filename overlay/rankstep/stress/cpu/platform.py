@@ -6,6 +6,8 @@ from typing import Any
 
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from rankstep.stress.cpu.environment import RAY_DEVICE
+
 
 class HarnessPlatform(Platform):  # type: ignore[misc]
     _enum = PlatformEnum.OOT
@@ -13,7 +15,7 @@ class HarnessPlatform(Platform):  # type: ignore[misc]
     device_type = "cpu"
     dist_backend = "gloo"
     device_control_env_var = "RANKSTEP_STRESS_DEVICES"
-    ray_device_key = "GPU"
+    ray_device_key = RAY_DEVICE
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
