@@ -1,50 +1,69 @@
 #!/usr/bin/env python3
-"""Fingerprint, in each release of releases.txt, the functions that the fixes rely on.
+"""Fingerprint the functions that the fixes rely on, and show how a new release changed them.
 
-Read how a changed function differs before you record it: a recorded shape gets patched.
+Read the differences before you commit them: a recorded shape gets patched.
 """
 
 from __future__ import annotations
 
 import argparse
+import difflib
 import json
+import re
+import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-CHECKOUT = Path(__file__).resolve().parent.parent
-sys.path[:0] = [str(CHECKOUT / "overlay"), str(CHECKOUT / "scripts")]
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "overlay"))
 
-from make_env import install  # noqa: E402
-from rankstep.fixes import FIXES  # noqa: E402
-from rankstep.fixes.vllm.eras import KNOWN_SHAPES  # noqa: E402
-from rankstep.patching.fix import Need  # noqa: E402
-from rankstep.patching.shapes import Source  # noqa: E402
+import releases
+from rankstep.fixes import FIXES
+from rankstep.fixes.vllm.eras import KNOWN_SHAPES, shape_of
+from rankstep.patching.fix import Need
+from rankstep.patching.shapes import Source
+from sources import fetch_all
+
+Shapes = dict[str, dict[str, str]]
 
 
-def functions_to_record(source: Source) -> set[str]:
-    wanted = [fix for fix in FIXES if fix.judge(source).need in (Need.NEEDED, Need.UNKNOWN)]
-    return {function for fix in wanted for function in fix.relies_on}
+def record(sources: dict[str, Source]) -> Shapes:
+    shapes: Shapes = {}
+    for release, source in sources.items():
+        wanted = [fix for fix in FIXES if fix.judge(source).need in (Need.NEEDED, Need.UNKNOWN)]
+        for function in {function for fix in wanted for function in fix.relies_on}:
+            known, shape = shapes.setdefault(function, {}), shape_of(function, source)
+            known[shape] = f"{known.get(shape, '')} {release}".strip()
+    return dict(sorted(shapes.items()))
+
+
+def describe_changes(shapes: Shapes, release: str, source: Source, before: Source) -> list[str]:
+    changed = [function for function, known in shapes.items() if release in known.values()]
+    lines = [f"vLLM {release} changes {len(changed)} of the functions that the fixes rely on"]
+    for function in changed:
+        old, new = (each.code_of(function).splitlines() for each in (before, source))
+        lines += ["", function, *list(difflib.unified_diff(old, new, lineterm=""))[2:]]
+    return lines
 
 
 def main() -> int:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    lines = (CHECKOUT / "ci" / "releases.txt").read_text(encoding="utf-8-sig").splitlines()
-    shapes: dict[str, dict[str, str]] = {}
-    for release in filter(None, (line.partition("#")[0].strip() for line in lines)):
-        with tempfile.TemporaryDirectory() as folder:
-            install(Path(sys.executable), "--no-deps", "--target", folder, f"vllm=={release}")
-            source = Source(Path(folder) / "vllm")
-            for function in sorted(functions_to_record(source)):
-                fingerprint = source.fingerprint(function)
-                if fingerprint is None:
-                    print(f"vLLM {release} has no {function}; nothing recorded", file=sys.stderr)
-                    return 1
-                known = shapes.setdefault(function, {})
-                if known and fingerprint not in known:
-                    print(f"{release} changes {function}")
-                known[fingerprint] = f"{known.get(fingerprint, '')} {release}".strip()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("release", nargs="?", help="a release to add to releases.txt")
+    new = parser.parse_args().release
+    if new and not re.fullmatch(r"\d[\w.]*", new):
+        parser.error(f"{new!r} is not a release number")
+    listed = releases.every_release()
+    names = listed if not new or new in listed else [*listed, new]
+    try:
+        sources = {release: Source(folder) for release, folder in fetch_all(names).items()}
+    except subprocess.CalledProcessError:
+        parser.exit(2, "record_shapes: a wheel could not be fetched; nothing was changed\n")
+    shapes = record(sources)
     KNOWN_SHAPES.write_text(json.dumps(shapes, indent=2) + "\n")
+    if new:
+        before = sources[names[max(0, names.index(new) - 1)]]
+        print(*describe_changes(shapes, new, sources[new], before), sep="\n")
+    if names is not listed:
+        releases.LIST.write_text(f"{releases.LIST.read_text().rstrip()}\n{new}\n")
     return 0
 
 

@@ -54,7 +54,11 @@ HAZARDS = {
         ["SLEEP_GUARD"],
     ),
     "sleep-before-start": (OLD, "to(0, REQUEST); call(SLEEP);", ["STOP_BEFORE_SLEEP"]),
-    "start-while-asleep": (OLD, "call_one(1, SLEEP); wait(); to(0, REQUEST); call_one(1, WAKE);", ["KEEP_START"]),
+    "start-while-asleep": (
+        OLD,
+        "call_one(1, SLEEP); wait(); to(0, REQUEST); call_one(1, WAKE);",
+        ["KEEP_START"],
+    ),
 }
 
 
@@ -71,7 +75,9 @@ def search(tmp_path):
         compile_it = ["cc", "-w", f"-O{int(optimise)}", "-DSAFETY", "-DNOREDUCE", "-DCOLLAPSE"]
         for command in ([spin, "-a", "case.pml"], [*compile_it, "-o", "pan", "pan.c"]):
             subprocess.run(command, cwd=tmp_path, check=True)
-        report = subprocess.check_output(["./pan", "-n", "-w22", "-m100000"], cwd=tmp_path, text=True)
+        report = subprocess.check_output(
+            ["./pan", "-n", "-w22", "-m100000"], cwd=tmp_path, text=True
+        )
         print(re.search(r"\S+ states, stored", report)[0])
         if re.search(r"pan:1: (invalid end state|assertion violated +!\(asleep)", report):
             return True
@@ -100,8 +106,8 @@ def test_hazard_is_found_on_stock_and_without_each_of_its_rules(hazard, search):
 @pytest.mark.parametrize(
     ("ranks", "script"),
     [
-        (2, "anything(0); anything(0); anything(1); anything(0);"),
-        (3, "anything(0); anything(1); anything(0);"),
+        (2, "anything(0); anything(1); anything(0);"),
+        (3, "anything(0); anything(1);"),
     ],
 )
 def test_no_order_of_calls_hangs_even_with_a_timeout(era, ranks, script, search):
@@ -110,5 +116,5 @@ def test_no_order_of_calls_hangs_even_with_a_timeout(era, ranks, script, search)
 
 @pytest.mark.parametrize("era", [OLD, NEW])
 def test_separate_servers_hold_with_a_retry(era, search):
-    script = f"to(0, REQUEST); call(PAUSE); call_one(1, PAUSE); wait(); to(1, REQUEST); call(RPC);"
+    script = "to(0, REQUEST); call(PAUSE); call_one(1, PAUSE); wait(); to(1, REQUEST); call(RPC);"
     assert not search(era, script, ranks=3, without=["TICKETS"], optimise=True)

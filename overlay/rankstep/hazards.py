@@ -11,6 +11,7 @@ _VLLM = "https://github.com/vllm-project/vllm"
 class Change(str, Enum):
     """Upstream changes that bring or end a hazard. They are found in the code, not the version."""
 
+    OLD_WAVE_JOINED = "the handling of a late request of vLLM 0.19"
     PAUSE_BY_VOTE = "the two-phase pause of vLLM 0.21"
     TOKENS_COUNTED = "the count of tokens in flight of vLLM 0.22"
     WAVES_CONFIRMED = "the coordinator of vLLM 0.29"
@@ -116,10 +117,10 @@ HAZARDS = (
     Hazard(
         id="abort-races-wave",
         symptom="the group hangs after a request is aborted as soon as it is sent",
-        cause="the rank wakes its peers for a request, and is idle again before it steps",
-        releases="vLLM 0.17-0.32",
-        era=Era(until=Change.NO_FIRST_REQ),
-        fixes=("announce", "no-first-req"),
+        cause="the rank wakes its peers for a late request, and is idle again before it steps",
+        releases="vLLM 0.17-0.18",
+        era=Era(until=Change.OLD_WAVE_JOINED),
+        fixes=("announce",),
     ),
     Hazard(
         id="resume-overlaps-pause",

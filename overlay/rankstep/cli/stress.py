@@ -144,9 +144,11 @@ def _chosen_arms(arguments: argparse.Namespace, mode: Mode) -> tuple[str, ...]:
 def _check_environment(options: Options) -> None:
     if sys.platform != "linux":
         raise UsageError("the CPU cluster needs Linux")
-    if missing := [name for name in ("psutil", "rich") if not importlib.util.find_spec(name)]:
+    if missing := [
+        name for name in ("aiohttp", "psutil", "rich") if not importlib.util.find_spec(name)
+    ]:
         raise UsageError(
-            f"stress needs {' and '.join(missing)}; "
+            f"stress needs {', '.join(missing)}; "
             "run `pip install '.[stress]'` in rankstep's checkout"
         )
     if find_package("vllm") is None:

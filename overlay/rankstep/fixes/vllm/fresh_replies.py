@@ -52,8 +52,12 @@ class _Round:
 
 
 class _InRound:
-    def __init__(self, this_round: _Round, index: int) -> None:
-        self._round, self._index = this_round, index
+    def __init__(self, this_round: _Round, index: int, queue: Any) -> None:
+        self._round, self._index, self._queue = this_round, index, queue
+
+    def __getattr__(self, name: str) -> Any:
+        # The executor's monitor shuts the queues down when a worker dies.
+        return getattr(self._queue, name)
 
     def dequeue(self, timeout: float | None = None, **options: Any) -> Any:
         return self._round.reply_of(self._index, timeout, options)
@@ -108,7 +112,7 @@ def _guard(executor: Any) -> None:
         if is_step or (len(queues) == 1 and timeout is None):
             return collective_rpc(method, timeout, *args, **kwargs)
         this_round = _Round(queues)
-        stand_ins = executor.response_mqs = [_InRound(this_round, i) for i in range(len(queues))]
+        stand_ins = executor.response_mqs = [_InRound(this_round, *each) for each in enumerate(queues)]
         try:
             return collective_rpc(method, timeout, *args, **kwargs)
         finally:

@@ -41,8 +41,7 @@ def _watch_meanwhile(call_utility_async: Method) -> Method:
             return await call_utility_async(self, method, *args, **kwargs)
 
         def look() -> None:
-            nonlocal timer
-            timer = loop.call_later(_WATCH_SECONDS, look)
+            timers[0] = loop.call_later(_WATCH_SECONDS, look)
             if REPORT_DEATH.name in roll.in_force and (
                 error := _death(self, needs_waves=bool(kind))
             ):
@@ -51,11 +50,11 @@ def _watch_meanwhile(call_utility_async: Method) -> Method:
                     if not answer.done():
                         answer.set_exception(error)
 
-        timer = loop.call_later(_WATCH_SECONDS, look)
+        timers = [loop.call_later(_WATCH_SECONDS, look)]
         try:
             result = await call_utility_async(self, method, *args, **kwargs)
         finally:
-            timer.cancel()
+            timers[0].cancel()
         # A pause can end well without the coordinator, and the next request would hang.
         checks = kind in (Kind.PAUSE, Kind.RESUME) and REPORT_DEATH.name in roll.in_force
         if checks and (error := _death(self, needs_waves=True)):

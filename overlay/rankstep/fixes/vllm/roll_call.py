@@ -33,7 +33,7 @@ class Roll:
         # A cycle would put off the finalizer that stops the engines when the client is dropped.
         self._client: Any = weakref.proxy(client)
         self._task: asyncio.Task[None] | None = None
-        self._first_come = asyncio.Lock()
+        self._waiters = 0
 
     def start(self) -> None:
         if self._task is None or self._task.cancelled():
@@ -42,11 +42,14 @@ class Roll:
                 self._task = asyncio.get_running_loop().create_task(self._call())
 
     async def finished(self) -> None:
-        # The lock lets calls go on in the order in which they came.
-        async with self._first_come:
-            self.start()
-            if self._task is not None and not self._task.done():
+        self.start()
+        # Even a finished task wakes its waiters in order, so no call passes an earlier one.
+        if self._task is not None and (self._waiters or not self._task.done()):
+            self._waiters += 1
+            try:
                 await asyncio.wait([self._task])
+            finally:
+                self._waiters -= 1
 
     async def _call(self) -> None:
         with contextlib.suppress(ReferenceError):

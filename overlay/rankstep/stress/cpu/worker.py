@@ -41,12 +41,17 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
         self._released: set[str] = set()
         self._latch_after = {}
         self._forwards = 0
-        dist.init_process_group(
-            "gloo",
-            init_method=f"tcp://127.0.0.1:{parallel.get_next_dp_init_port()}",
-            rank=self._dp_rank * parallel.tensor_parallel_size + self._tp_rank,
-            world_size=parallel.data_parallel_size * parallel.tensor_parallel_size,
-        )
+        workers = parallel.data_parallel_size * parallel.tensor_parallel_size
+        # The ranks of a dense model are each alone, and would all pick the same port.
+        if workers == 1:
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            dist.init_process_group(
+                "gloo",
+                init_method=f"tcp://127.0.0.1:{parallel.get_next_dp_init_port()}",
+                rank=self._dp_rank * parallel.tensor_parallel_size + self._tp_rank,
+                world_size=workers,
+            )
         probe.introduce_worker(Path.cwd(), self._dp_rank)
 
     def load_model(self, **_: Any) -> None:

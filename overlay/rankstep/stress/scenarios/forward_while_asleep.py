@@ -19,8 +19,8 @@ async def _cycle(group: Group, rng: random.Random) -> None:
     await group.sleep()
     if await queued_while_paused(group, group.submit(rank), rank):
         group.reached(RESUME_WHILE_ASLEEP)
-    for call in (group.resume, lambda: group.wake_up("weights"), lambda: group.pause("wait")):
-        await call()
+    for call in (group.resume(), group.wake_up("weights"), group.pause("wait")):
+        await call
         await delivery()
     await group.wake_up("kv_cache")
     await group.drain()

@@ -3,7 +3,7 @@
 Symptom: a `collective_rpc` that spans ranks hangs when requests are running.
 Cause: ranks read it at different steps, so one enters the RPC and another the next forward.
 No vote is needed to stop: a rank that announces a wave stays in it until its end, so when every
-rank has been idle once, no wave is left.
+rank has been outside a wave once, no wave is left.
 Still needed on vLLM 0.35.
 """
 
@@ -27,8 +27,7 @@ def run_held(rank: Rank, call: Call) -> Waiting[None]:
     rank.held = before.name == "UNPAUSED"
     scheduler.set_pause_state(type(before).PAUSED_ALL)
     try:
-        rank.expect_stop()
-        yield from rank.stopped()
+        yield from rank.wave_over()
         yield from rank.meet_again(call, "stopped")
         wait_for_device(rank.engine)
         rank.run(call)

@@ -77,6 +77,12 @@ class Rank:
             if may_yield_turn and self.is_overtaken():
                 raise Overtaken
 
+    def wave_over(self) -> Waiting[None]:
+        """Sooner than `stopped` where a KV transfer keeps the loop busy without a forward."""
+        while self.engine.engines_running:
+            self._tick_in(_FIRST_POLL_SECONDS)
+            yield
+
     def meet_at_ticket(self, call: Call, flag: bool = False) -> Waiting[int]:
         """Wait until this call is every rank's next. Returns how many raised the flag."""
         meeting = self._enter(call.ticket, flag)

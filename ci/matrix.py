@@ -1,0 +1,52 @@
+#!/usr/bin/env python3
+"""Run every scenario with the overlay, and each hazard's on stock; then update the docs' table."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from hazard_table import CHECKOUT, PAGE, RESULTS, page_with_table, read_results
+from rankstep.hazards import HAZARDS
+from releases import last_of_each_minor
+
+_ARMS = {"overlay": ["--all"], "stock": ["--stock", *(hazard.id for hazard in HAZARDS)]}
+
+
+def run_arm(python: str, arm: str, out: Path) -> dict[str, str]:
+    command = [CHECKOUT / "scripts" / "offline", python, "-m", "rankstep", "stress", *_ARMS[arm]]
+    status = subprocess.run([*map(str, command), "--out", str(out)], check=False).returncode
+    if status not in (0, 1, 3):
+        raise SystemExit(f"matrix: the run in {out} did not finish, and was not recorded")
+    results = json.loads((out / "run.json").read_text())["results"]
+    return {result["scenario"]: result["verdict"] for result in results}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("releases", nargs="*", help="default: the last of each minor")
+    parser.add_argument("--arm", choices=_ARMS, help="run only this one")
+    options = parser.parse_args()
+    out = CHECKOUT / "rankstep-runs" / time.strftime("matrix-%Y%m%d-%H%M%S")
+    status = 0
+    for release in options.releases or last_of_each_minor():
+        make_env = [sys.executable, str(CHECKOUT / "scripts" / "make_env.py"), release]
+        python = subprocess.check_output(make_env, text=True).strip()
+        for arm in [options.arm] if options.arm else _ARMS:
+            verdicts = run_arm(python, arm, out / release / arm)
+            status |= arm == "overlay" and set(verdicts.values()) != {"holds"}
+            results = read_results()
+            results.setdefault(release, {})[arm] = verdicts
+            # One line for each release, so that a rerun makes a small diff.
+            lines = [f'"{name}": {json.dumps(arms)}' for name, arms in sorted(results.items())]
+            RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            PAGE.write_text(page_with_table(results))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,105 @@
+#!/usr/bin/env python3
+"""Fetch, from each release's official wheel, the files that the shape check reads."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import urllib.parse
+import urllib.request
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "scripts"))
+
+from make_env import bootstrap_uv, environments_folder, install
+from releases import every_release
+
+_WANTED = re.compile(r"vllm/(v1/(engine|executor|core/sched)/\w+|config/parallel)\.py")
+
+
+class _RemoteFile(io.RawIOBase):
+    """A wheel is hundreds of MB. This needs no library, so that it runs before any is there."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._position = url, 0
+        with self._request(0, 0) as response:
+            self._size = int(response.headers.get("Content-Range", "").rpartition("/")[2])
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = (0, self._position, self._size)[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._size, self._position + len(buffer))
+        if end <= self._position:
+            return 0
+        with self._request(self._position, end - 1) as response:
+            data = response.read()
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _request(self, first: int, last: int) -> Any:
+        request = urllib.request.Request(self._url, headers={"Range": f"bytes={first}-{last}"})
+        return urllib.request.urlopen(request, timeout=120)
+
+
+def source_folder(release: str) -> Path:
+    return environments_folder() / "sources" / release / "vllm"
+
+
+def fetch(release: str) -> Path:
+    folder = source_folder(release)
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
+            try:
+                _extract_by_ranges(release, draft)
+            except (OSError, ValueError, zipfile.BadZipFile):
+                # An index that wants a password, or serves no ranges.
+                install(Path(sys.executable), "--no-deps", "--target", draft, f"vllm=={release}")
+            shutil.move(Path(draft) / "vllm", folder)
+    return folder
+
+
+@functools.cache
+def _index() -> str:
+    # pip's help shows the index in force, whether or not one is configured.
+    command = [str(bootstrap_uv() / "python"), "-m", "pip", "download", "--help"]
+    text = subprocess.check_output(command, text=True, env=os.environ | {"COLUMNS": "1000"})
+    return text.partition("Package Index (default")[2].partition(")")[0].strip()
+
+
+def _extract_by_ranges(release: str, target: str) -> None:
+    page = f"{_index().rstrip('/')}/vllm/"
+    with urllib.request.urlopen(page, timeout=120) as response:
+        links = re.findall(r'href="([^"#]+)', response.read().decode())
+    *_, link = (name for name in links if f"vllm-{release}-" in name and name.endswith(".whl"))
+    remote = io.BufferedReader(_RemoteFile(urllib.parse.urljoin(page, link)), 2**20)
+    with zipfile.ZipFile(remote) as wheel:
+        wheel.extractall(target, [name for name in wheel.namelist() if _WANTED.fullmatch(name)])
+
+
+def fetch_all(releases: list[str]) -> dict[str, Path]:
+    _index()
+    with ThreadPoolExecutor(6) as pool:
+        return dict(zip(releases, pool.map(fetch, releases), strict=True))
+
+
+if __name__ == "__main__":
+    fetch_all(every_release())
