@@ -9,11 +9,15 @@ from pathlib import Path
 from rankstep.stress.cpu.front_end import start_front_end
 from rankstep.stress.gates import coordinator_held
 from rankstep.stress.group import Group, eventually
+from rankstep.stress.layout import Layout
 from rankstep.stress.options import Options
+from rankstep.stress.servers.in_process import InProcessServer
 
 
 async def observe(llm):
-    group = Group(llm, 2, Path("history.jsonl").absolute())
+    coordinator = {"role": "coordinator", "pid": llm.engine_core.resources.coordinator.proc.pid}
+    history = Path("history.jsonl").absolute()
+    group = Group([InProcessServer(llm, range(2))], Layout(), history, [coordinator])
     await llm.collective_rpc("begin_scenario", args=(str(group.history_path),))
 
     await group.pause("keep")
@@ -34,11 +38,19 @@ async def observe(llm):
     return {"steps_while_paused": steps_while_paused, "drained_early": drained_early}
 
 
-llm = start_front_end(Options((), ()))
+def packets_without_route():
+    """In a namespace that holds only loopback, any try at another host counts here."""
+    lines = Path("/proc/net/snmp").read_text().splitlines()
+    return int(dict(zip(*(line.split() for line in lines[:2]), strict=True))["OutNoRoutes"])
+
+
+unroutable = packets_without_route()
+llm = start_front_end(Layout(), Options((), ()))
 report = asyncio.run(observe(llm))
 client = weakref.ref(llm.engine_core)
 report["filter_holds_client"] = any(
     referent is client() for referent in gc.get_referents(vars(client().first_req_send_socket))
 )
 llm.shutdown()
+report["packets_without_route"] = packets_without_route() - unroutable
 print(json.dumps(report))

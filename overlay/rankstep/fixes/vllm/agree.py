@@ -91,7 +91,7 @@ def _fixes_in_force(engine: Any) -> list[str]:
         for fix in _ENGINE_FIXES.values()
         if LEDGER.is_active(fix.name) and any(map(LEDGER.is_lacking, fix.needs))
     ]:
-        LEDGER.leave_out(orphans, "they need a fix that was left out")
+        LEDGER.leave_out(orphans, "a fix that is needed was left out")
     return [name for name in _ENGINE_FIXES if LEDGER.is_active(name)]
 
 

@@ -112,7 +112,9 @@ def _guard(executor: Any) -> None:
         if is_step or (len(queues) == 1 and timeout is None):
             return collective_rpc(method, timeout, *args, **kwargs)
         this_round = _Round(queues)
-        stand_ins = executor.response_mqs = [_InRound(this_round, *each) for each in enumerate(queues)]
+        stand_ins = executor.response_mqs = [
+            _InRound(this_round, *each) for each in enumerate(queues)
+        ]
         try:
             return collective_rpc(method, timeout, *args, **kwargs)
         finally:

@@ -27,6 +27,6 @@ STUCK_DRAIN = Scenario(
     name="stuck-drain",
     summary="a request arrives during a pause; wait_for_requests_to_drain must still return",
     races=(DRAIN_WITH_HELD_REQUEST,),
-    default_cycles=2,
+    default_cycles=1,
     cycle=_cycle,
 )

@@ -1,0 +1,137 @@
+"""Serves, pauses and resumes in each deployment named, and prints which fixes were in force."""
+
+import asyncio
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from vllm import LLM, SamplingParams
+from vllm.v1.engine import core
+
+from rankstep.fixes.vllm.agree import ROLL_CALL_METHOD, planned_fixes
+from rankstep.fixes.vllm.roll_call import roll_of
+from rankstep.patching.ledger import LEDGER
+from rankstep.stress import model
+from rankstep.stress.cpu import confinement
+from rankstep.stress.cpu.arguments import engine_arguments
+from rankstep.stress.cpu.front_end import start_front_end
+from rankstep.stress.cpu.moe import register_model
+from rankstep.stress.layout import Layout
+from rankstep.stress.options import Options
+from rankstep.stress.servers.in_process import InProcessServer
+
+OPTIONS = Options((), ())
+PROMPT = model.prompt(0, 5)
+
+
+async def serve(dp=2, shards=2, **overrides):
+    llm = start_front_end(Layout(dp=dp), OPTIONS, **overrides)
+    server, client = InProcessServer(llm, range(dp)), llm.engine_core
+    await server.pause("keep", True)
+    await server.rpc("load_version", "1")
+    await server.resume()
+    [token] = [t async for tokens, _ in server.generate("r", None, PROMPT, 1) for t in tokens]
+    try:
+        engine_fixes = await client.call_utility_async(ROLL_CALL_METHOD, planned_fixes())
+    except Exception:
+        engine_fixes = "not wrapped"
+    return {
+        "right": token == model.next_token(PROMPT, [1] * shards),
+        "engine": engine_fixes,
+        "front end": sorted(roll_of(client).in_force) if roll_of(client) else [],
+    }
+
+
+def dense(rank):
+    config = json.loads(Path("model/config.json").read_text())
+    config = {key: value for key, value in config.items() if "experts" not in key}
+    Path("dense").mkdir()
+    Path("dense/config.json").write_text(json.dumps(config | {"model_type": "qwen3"}))
+    return serve(shards=1, model="dense", enable_expert_parallel=False)
+
+
+def one_rank(rank):
+    return serve(dp=1, shards=1)
+
+
+def worker_in_engine(rank):
+    return serve(distributed_executor_backend="uni")
+
+
+def subclass(rank):
+    class TheirEngine(core.DPEngineCoreProc):
+        def _has_global_unfinished_reqs(self, local_unfinished):
+            return super()._has_global_unfinished_reqs(local_unfinished)
+
+    core.DPEngineCoreProc = TheirEngine
+    return serve()
+
+
+def front_end_without(rank):
+    from vllm.v1.engine.core_client import DPAsyncMPClient
+
+    while hasattr(DPAsyncMPClient.__init__, "rankstep_fixes"):
+        DPAsyncMPClient.__init__ = DPAsyncMPClient.__init__.__wrapped__
+    return serve()
+
+
+def odd_rank(rank):
+    init = core.DPEngineCoreProc._init_data_parallel
+
+    def lose_a_fix(self, config):
+        init(self, config)
+        if self.dp_rank == 1:
+            LEDGER.leave_out(["hold"], "a test")
+
+    lose_a_fix.__wrapped__ = init
+    core.DPEngineCoreProc._init_data_parallel = lose_a_fix
+    return serve()
+
+
+def fault_tolerance(rank):
+    ports = {"data_parallel_address": "127.0.0.1", "data_parallel_rpc_port": 29777}
+    return serve(enable_fault_tolerance=True, data_parallel_rank=rank, **ports)
+
+
+async def offline(rank):
+    variables = {"RANK": rank, "RANK_LOCAL": rank, "SIZE": 2, "MASTER_PORT": 29666}
+    os.environ.update({f"VLLM_DP_{name}": str(value) for name, value in variables.items()})
+    register_model()
+    llm = LLM("model", skip_tokenizer_init=True, **engine_arguments(Layout(dp=1), OPTIONS))
+    llm.collective_rpc("load_version", args=("1",))
+    sampling = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+    [output] = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)
+    offline.keep = llm
+    return {
+        "right": output.outputs[0].token_ids[0] == model.next_token(PROMPT, [1, 1]),
+        "engine": llm.llm_engine.engine_core.call_utility(ROLL_CALL_METHOD, planned_fixes()),
+        "front end": [],
+    }
+
+
+def run_front_end(name, rank, reports):
+    try:
+        report = asyncio.new_event_loop().run_until_complete(globals()[name](rank))
+    except BaseException:
+        report = traceback.format_exc()
+    os.write(reports, f"{json.dumps(report)}\n".encode())
+    # Its peers may still need it.
+    os.read(os.pipe()[0], 1)
+
+
+os.register_at_fork(after_in_child=confinement.die_with_parent)
+results = {}
+for name in sys.argv[1:]:
+    print(f"== {name}", file=sys.stderr, flush=True)
+    reading, writing = os.pipe()
+    children = []
+    for rank in range(2 if name in ("offline", "fault_tolerance") else 1):
+        children.append(os.fork() or run_front_end(name, rank, writing))
+    with open(reading) as lines:
+        results[name] = [json.loads(lines.readline()) for _ in children][-1]
+    for child in children:
+        os.kill(child, 9)
+        os.waitpid(child, 0)
+print(json.dumps(results))

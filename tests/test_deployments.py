@@ -1,0 +1,76 @@
+"""Plain programs on real engines: where the fixes apply, and where vLLM is left as it is."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from rankstep.stress.cpu.environment import prepare
+from rankstep.stress.options import Options
+from support import CHECKOUT, MAIN, NEWEST, python_with
+
+pytestmark = pytest.mark.cluster
+CLIENT_FIXES = ["report-death", "tickets"]
+
+
+def run_program(folder, release, name, *arguments):
+    """Returns its report and its log. It has a network namespace of its own, if there is one."""
+    program = CHECKOUT / "tests" / "programs" / name
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(
+            [CHECKOUT / "scripts" / "offline", python_with(release), program, *arguments],
+            cwd=folder,
+            env=prepare(folder, "overlay", Options((), ())) | {"PYTHONPATH": str(folder)},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            process.wait(timeout=300)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    output = (folder / "log").read_text()
+    assert process.returncode == 0, output
+    [report] = [line for line in output.splitlines() if line.startswith('{"')]
+    return json.loads(report), output
+
+
+def test_plain_program_drains_as_on_stock_and_sends_nothing_outside(tmp_path):
+    report, _ = run_program(tmp_path, MAIN, "drain.py")
+    assert report == {
+        "steps_while_paused": 0,
+        "drained_early": False,
+        "filter_holds_client": False,
+        "packets_without_route": 0,
+    }
+
+
+def test_fixes_apply_only_where_the_whole_protocol_can(tmp_path):
+    untouched = {"right": True, "engine": "not wrapped", "front end": []}
+    stock = {"right": True, "engine": [], "front end": []}
+    names = ("dense", "one_rank", "offline", "odd_rank", "subclass", "fault_tolerance")
+    more = ("worker_in_engine", "front_end_without")
+    results, log = run_program(tmp_path, NEWEST, "deployments.py", *names, *more)
+    said = {part.split()[0]: part for part in log.split("\n== ")[1:]}
+
+    assert results["dense"] == results["one_rank"] == untouched
+    assert results["offline"] == results["odd_rank"] == stock
+    assert "all ranks stay stock, because rank 1 runs rankstep" in said["odd_rank"]
+
+    assert results["subclass"]["right"]
+    assert results["subclass"]["engine"] == ["agree", "fresh-replies"]
+    assert "_has_global_unfinished_reqs was replaced by" in said["subclass"]
+
+    assert results["fault_tolerance"] == stock | {"engine": ["agree"]}
+    assert "left out (fault tolerance is on)" in said["fault_tolerance"]
+
+    for name in more:
+        assert results[name]["right"]
+        assert {"take-turns", "hold"} <= set(results[name]["engine"])
+    assert results["worker_in_engine"]["front end"] == CLIENT_FIXES
+    assert "front end 0 runs no rankstep" in said["front_end_without"]
