@@ -5,17 +5,22 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankstep.fixes.vllm import waves
-from rankstep.patching.ledger import Ledger, State
+from rankstep.fixes.vllm.scope import untested_feature
 from support import CHECKOUT, MAIN, NEWEST, python_with, run
 
 ALL_WRAPPED = {
-    "DPEngineCoreProc._handle_client_request": ["announce"],
+    "DPEngineCoreProc.__init__": ["agree", "fresh-replies"],
+    "DPEngineCoreProc._initialize_kv_caches": ["agree"],
+    "DPEngineCoreProc._handle_client_request": ["agree", "announce", "sleep-guard", "take-turns"],
     "DPEngineCoreProc.add_request": ["announce"],
+    "DPEngineCoreProc.pause_scheduler": ["device-idle"],
     "DPEngineCoreProc.reset_prefix_cache": ["keep-token"],
-    "DPAsyncMPClient.__init__": ["no-first-req"],
-    "DPAsyncMPClient._ensure_output_queue_task": ["no-first-req"],
+    "DPEngineCoreProc.resume_scheduler": ["sleep-guard"],
+    "DPAsyncMPClient.__init__": ["roll-call", "no-first-req"],
+    "DPAsyncMPClient._call_utility_async": ["roll-call", "no-first-req", "report-death"],
+    "DPLBAsyncMPClient.call_utility_async": ["tickets"],
 }
+INDEPENDENT = {"agree", "roll-call", "keep-token", "device-idle", "fresh-replies", "report-death"}
 NO_HOOK = "import rankstep.boot as boot; sys.meta_path.remove(boot._FINDER)"
 LOAD_PLUGINS = "import vllm.plugins; vllm.plugins.load_general_plugins()"
 REPLACE = "core.DPEngineCoreProc._handle_client_request = lambda *_: None"
@@ -38,7 +43,8 @@ def test_default_applies_everything_whatever_vllm_plugins_says():
     result = import_engine(VLLM_PLUGINS="")
     assert result.wrapped == ALL_WRAPPED
     [line] = result.said
-    assert line.endswith("vLLM 0.20.2: announce, no-first-req, keep-token on")
+    assert "vLLM 0.20.2: agree, roll-call, announce, no-first-req, " in line
+    assert line.endswith(" on")
     assert result.loader == "SourceFileLoader"
 
 
@@ -63,8 +69,7 @@ def test_off_is_silent():
     [
         ({"RANKSTEP": "observe"}, set(), "left out (RANKSTEP=observe)"),
         ({"RANKSTEP": "of"}, set(), "RANKSTEP='of' is not a mode"),
-        ({"RANKSTEP_SKIP": "announce"}, set(), "which no-first-req needs"),
-        ({"RANKSTEP_SKIP": "pause-rpc"}, {"keep-token"}, "left out (RANKSTEP_SKIP)"),
+        ({"RANKSTEP_SKIP": "pause-rpc"}, {*INDEPENDENT, "sleep-guard"}, "left out (RANKSTEP_SKIP)"),
     ],
 )
 def test_setting_that_leaves_fixes_out_says_so_once(variables, fixes, words):
@@ -76,7 +81,7 @@ def test_setting_that_leaves_fixes_out_says_so_once(variables, fixes, words):
 
 def test_unknown_code_is_left_alone_and_named(forked_vllm):
     result = import_engine(after=LOAD_PLUGINS, PYTHONPATH=forked_vllm)
-    assert result.fixes == {"keep-token"}
+    assert result.fixes == INDEPENDENT
     [line] = result.said
     assert "unknown code in DPEngineCoreProc._has_global_unfinished_reqs" in line
 
@@ -94,15 +99,15 @@ def test_strict_refuses_unknown_code_however_often_it_is_asked(forked_vllm):
     assert result.said[-1].endswith("RANKSTEP=strict refuses to start")
 
 
-def test_strict_starts_where_upstream_has_the_fixes():
+def test_strict_starts_where_upstream_has_some_of_the_fixes():
     result = import_engine(release=NEWEST, RANKSTEP="strict")
-    assert result.wrapped == {}
-    assert "not needed" in result.said[0]
+    assert "take-turns" in result.fixes
+    assert not {"announce", "no-first-req", "resume-guard"} & result.fixes
 
 
-def test_method_that_another_project_replaced_first_stops_both_halves():
+def test_method_that_another_project_replaced_first_stops_the_whole_protocol():
     result = import_engine(NO_HOOK, f"{REPLACE}; {LOAD_PLUGINS}")
-    assert result.fixes == {"keep-token"}
+    assert result.fixes == set()
     assert "_handle_client_request was replaced by <string>" in result.said[1]
 
 
@@ -139,14 +144,6 @@ sys.meta_path.insert(1, Other())
     assert import_engine(hook, "assert Other.seen").wrapped == ALL_WRAPPED
 
 
-@pytest.mark.parametrize(
-    ("moe", "elastic", "covered"), [(True, False, True), (False, False, False), (True, True, False)]
-)
-def test_dense_models_and_elastic_ep_stay_stock(monkeypatch, moe, elastic, covered):
-    monkeypatch.setattr(waves, "LEDGER", ledger := Ledger())
-    config = SimpleNamespace(
-        model_config=SimpleNamespace(is_moe=moe),
-        parallel_config=SimpleNamespace(enable_elastic_ep=elastic),
-    )
-    assert waves.covers("announce", config) is covered
-    assert [entry.state for entry in ledger.entries.values()] == [State.LEFT_OUT] * elastic
+def test_elastic_ep_is_an_untested_feature():
+    config = SimpleNamespace(parallel_config=SimpleNamespace(enable_elastic_ep=True))
+    assert untested_feature(config) == "elastic EP"

@@ -33,13 +33,26 @@ def call(name, **details):
     return [{"kind": "call", "id": 1, "name": name, **details}, {"kind": "return", "id": 1}]
 
 
-def enter(rank, place):
-    return {"kind": "enter", "rank": rank, "place": place}
+def begun(number, name, **details):
+    return {"kind": "call", "id": number, "name": name, **details}
 
 
-def cycle(mode):
-    pause = call("pause_generation", mode=mode)
-    return [*pause, *call("collective_rpc"), *call("resume_generation")]
+def returned(number, **details):
+    return {"kind": "return", "id": number, **details}
+
+
+def enter(rank, place, version=0):
+    return {"kind": "enter", "rank": rank, "place": place, "version": version}
+
+
+def load(rank, version):
+    return [enter(rank, "update", version), {"kind": "leave", "rank": rank}]
+
+
+def cycle(mode, version=1):
+    start, end = call("collective_rpc", version=version)
+    update = [start, *load(0, version), *load(1, version), end]
+    return [*call("pause_generation", mode=mode), *update, *call("resume_generation")]
 
 
 def closing(version, ranks=(0, 1)):
@@ -58,8 +71,8 @@ def judge(*events):
 
 
 def judge_whole(events):
-    updates = sum(event.get("name") == "collective_rpc" for event in events)
-    return judge(BEGIN, RACE, *events, *closing(updates), END)
+    versions = [0, *(event["version"] for event in events if event.get("place") == "update")]
+    return judge(BEGIN, RACE, *events, *closing(versions[-1]), END)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +83,22 @@ def judge_whole(events):
         [request(), *call("abort", request="r"), finish([], "aborted")],
         [*call("pause_generation", mode="wait"), request(), finish([], "rejected")],
         [enter(0, "dummy"), {"kind": "leave", "rank": 0}, enter(1, "update"), enter(0, "update")],
+        # Overlapping updates may land in any order that all ranks share.
+        [request(), *cycle("keep", 2), *cycle("keep", 1), finish(tokens_under(2, 1))],
+        [begun(1, "resume_generation", may_fail_with="rank 1"), returned(1, error="no rank 1")],
+        # A cancelled pause may still act.
+        [
+            begun(1, "sleep", mode="abort"),
+            {"kind": "cancel", "id": 1},
+            request(),
+            finish([], "aborted"),
+        ],
+        # Either of an overlapping pause and resume may have come last.
+        [
+            *(begun(1, "pause_generation", mode="keep"), begun(2, "resume_generation")),
+            *(returned(1), returned(2), begun(3, "pause_generation", mode="keep")),
+            *(enter(0, "dummy"), returned(3)),
+        ],
     ],
 )
 def test_sound_history_holds(events):
@@ -90,6 +119,17 @@ def test_sound_history_holds(events):
             "forward on rank 0 overlaps the update on rank 1",
         ),
         ([enter(0, "update"), enter(1, "forward")], "forward on rank 1 overlaps the update"),
+        ([*load(0, 1), *load(1, 2), *load(0, 2)], "rank 1 loads version 2 where a peer loaded 1"),
+        ([{"kind": "launch", "rank": 0}, *load(0, 1)], "with forwards still on its device"),
+        ([{"kind": "violation", "message": "wrong answer"}], "wrong answer"),
+        ([begun(1, "wake_up", may_fail_with="rank 1"), returned(1, error="Dead")], "failed: Dead"),
+        (
+            [
+                *call("pause_generation", mode="keep"),
+                *(begun(2, "sleep", mode="abort"), enter(0, "dummy"), returned(2)),
+            ],
+            "already paused",
+        ),
         ([request("lost")], "request lost never ended"),
         ([request(), finish(tokens_under(0, 0)), finish([])], "ended twice"),
         ([request(), finish([], "failed", error="Dead")], "request r failed: Dead"),
@@ -125,7 +165,7 @@ def test_history_that_proves_nothing_is_inconclusive(events):
 def test_any_kept_request_may_span_updates(versions):
     events = [
         request(max_tokens=len(versions)),
-        *cycle("keep") * 3,
+        *(event for version in (1, 2, 3) for event in cycle("keep", version)),
         finish(tokens_under(*versions)),
     ]
     assert judge_whole(events).verdict is Verdict.HOLDS

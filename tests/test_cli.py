@@ -9,26 +9,28 @@ def doctor(**keywords):
     process = rankstep("doctor", "--json", **keywords)
     report = json.loads(process.stdout)
     assert report["exit_status"] == process.returncode
-    return process.returncode, [hazard["status"] for hazard in report["hazards"]]
+    return process.returncode, {hazard["id"]: hazard["status"] for hazard in report["hazards"]}
 
 
 @pytest.mark.parametrize(
-    ("keywords", "expected"),
+    ("keywords", "exit_status", "statuses"),
     [
-        ({"release": OLDEST}, (0, ["cured"] * 3)),
-        ({"release": MAIN}, (0, ["cured"] * 3)),
-        ({"release": NEWEST}, (0, ["fixed-upstream"] * 3)),
-        ({"RANKSTEP": "off"}, (1, ["exposed"] * 3)),
-        ({"RANKSTEP_SKIP": "no-first-req"}, (1, ["exposed", "cured", "cured"])),
+        ({"release": OLDEST}, 0, ["cured", "cured", "not-applicable", "cured"]),
+        ({"release": NEWEST}, 0, ["fixed-upstream", "fixed-upstream", "cured", "cured"]),
+        ({"RANKSTEP": "off"}, 1, ["exposed", "exposed", "not-applicable", "exposed"]),
+        ({"RANKSTEP_SKIP": "no-first-req"}, 1, ["exposed", "cured", "not-applicable", "cured"]),
     ],
 )
-def test_doctor(keywords, expected):
-    assert doctor(**keywords) == expected
+def test_doctor(keywords, exit_status, statuses):
+    status, found = doctor(**keywords)
+    hazards = ("pause-rpc", "back-to-back", "overlapping-pause", "unpaused-rpc")
+    assert (status, [found[hazard] for hazard in hazards]) == (exit_status, statuses)
 
 
 @pytest.mark.parametrize("mode", ["on", "force"])
 def test_doctor_is_inconclusive_on_unknown_code(forked_vllm, mode):
-    assert doctor(PYTHONPATH=forked_vllm, RANKSTEP=mode) == (3, ["unknown", "unknown", "cured"])
+    status, found = doctor(PYTHONPATH=forked_vllm, RANKSTEP=mode)
+    assert (status, found["pause-rpc"], found["stale-reply"]) == (3, "unknown", "cured")
 
 
 def test_doctor_text_names_the_install_and_what_is_not_covered():
@@ -52,6 +54,13 @@ def test_doctor_imports_no_engine():
         (["stress", "zzz\nzzz"], "unknown scenario"),
         (["stress", "--dp", "1"], "from 2 to 8"),
         (["stress", "--dp", "9"], "from 2 to 8"),
+        (["stress", "--tp", "3"], "from 1 to 2"),
+        (["stress", "--topology", "ring"], "invalid choice"),
+        (["stress", "--topology", "hybrid"], "an even --dp of 4 or more"),
+        (["stress", "rpc-order", "--topology", "Python"], "use api-servers"),
+        (["stress", "independent-update"], "comes with the two-phase pause"),
+        (["stress", "explore", "--plan", "pause"], "pause takes"),
+        (["stress", "hammer", "--plan", "resume"], "--plan is for the scenario explore"),
         (["stress", "--cycles", "0"], "--cycles"),
         (["stress", "--seed", "x"], "--seed"),
         (["stress", "--duration", "soon"], "like 90s or 10m"),

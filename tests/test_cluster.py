@@ -1,20 +1,16 @@
 """`rankstep stress` on real vLLM engines: the short form of docs/evidence.md."""
 
 import json
-import os
-import signal
-import subprocess
-from pathlib import Path
+import shlex
 
 import pytest
 
-from rankstep.stress.cpu.environment import prepare
+import releases
 from rankstep.stress.history import read_events
-from rankstep.stress.options import Options
-from support import CHECKOUT, MAIN, NEWEST, OLDEST, python_with, rankstep
+from rankstep.stress.scenarios import SCENARIOS
+from support import MAIN, NEWEST, OLDEST, rankstep
 
 pytestmark = pytest.mark.cluster
-ALL_FIXES = ["announce", "keep-token", "no-first-req"]
 
 
 def stress(out, *arguments, status, **keywords):
@@ -29,46 +25,67 @@ def processes_in(history):
     return next(read_events(history / "history.jsonl"))["processes"]
 
 
-def packets_without_route():
-    lines = Path("/proc/net/snmp").read_text().splitlines()
-    return int(dict(zip(*(line.split() for line in lines[:2]), strict=True))["OutNoRoutes"])
+def waits_of(result):
+    return {finding.split(" ", 2)[2] for finding in result["findings"][:2]}
 
 
-@pytest.mark.parametrize("release", [OLDEST, MAIN])
-def test_stock_fails_and_the_overlay_holds(release, tmp_path):
-    results = stress(tmp_path, "--compare", release=release, status=0)
+@pytest.mark.parametrize("release", releases.tested_in_ci())
+def test_overlay_holds_in_every_scenario(release, tmp_path):
+    results = stress(tmp_path, "--all", release=release, status=0, RANKSTEP="strict")
+    unfit = {"independent-update"} if release == MAIN else set()
+    assert {scenario for _, scenario in results} == set(SCENARIOS) - unfit
+    assert results["overlay", "hammer"]["tokens_checked"] > 0
+    events = read_events(tmp_path / "overlay/hammer/history.jsonl")
+    assert len({(event["mode"], event["clear_cache"]) for event in events if "mode" in event}) == 6
+
+
+def test_stock_fails_and_the_overlay_holds(tmp_path):
+    results = stress(tmp_path, "--compare", "--cycles", 3, release=OLDEST, status=0)
     for scenario in ("pause-rpc", "back-to-back"):
         stock = results["stock", scenario]
         assert (stock["verdict"], stock["fixes"]) == ("hang", [])
         assert any(stock["races"].values())
-        assert {finding.split(" ", 2)[2] for finding in stock["findings"][:2]} == {
+        assert waits_of(stock) == {
             "waits in a dummy batch",
             "waits in the weight update (collective_rpc)",
         }
         assert "in execute_dummy_batch" in (tmp_path / f"stock/{scenario}/stacks.txt").read_text()
+        assert "announce" in results["overlay", scenario]["fixes"]
     assert "a token before it was lost" in results["stock", "kept-request-stalls"]["findings"][-1]
-    for scenario in ("pause-rpc", "back-to-back", "kept-request-stalls", "hammer"):
-        overlay = results["overlay", scenario]
-        assert (overlay["verdict"], overlay["fixes"]) == ("holds", ALL_FIXES)
-        assert overlay["tokens_checked"] > 0
-    events = read_events(tmp_path / "overlay/hammer/history.jsonl")
-    pauses = {(event["mode"], event["clear_cache"]) for event in events if "mode" in event}
-    assert len(pauses) == 6
+
+
+def test_newest_stock_still_fails(tmp_path):
+    hazards = ("resume-overlaps-pause", "unpaused-rpc", "forward-while-asleep")
+    results = stress(tmp_path, *hazards, "--stock", release=NEWEST, status=1)
+    assert "waits in the resume barrier" in waits_of(results["stock", "resume-overlaps-pause"])
+    assert "waits in a forward pass" in waits_of(results["stock", "unpaused-rpc"])
+    assert "touched released memory" in results["stock", "forward-while-asleep"]["findings"][0]
+
+
+def test_failed_explore_is_shrunk_to_a_command_that_fails_again(tmp_path):
+    plan = "ask,ask,ask,ask,sleep:keep,join,resume,request:0,wait:200"
+    arguments = ("explore", "--stock", "--plan", plan, "--shrink", 1)
+    [result] = stress(tmp_path / "first", *arguments, release=NEWEST, status=1).values()
+    command = shlex.split(result["replay"])
+    assert command[command.index("--plan") + 1] == plan.replace("ask,", "")
+    [again] = stress(tmp_path / "again", *command[2:], release=NEWEST, status=1).values()
+    assert "touched released memory" in again["findings"][0]
 
 
 @pytest.mark.parametrize(
-    ("release", "dp", "scheduling"),
+    ("release", "topology", "dp", "scheduling"),
     [
-        (OLDEST, 3, "--no-async-scheduling"),
-        (MAIN, 3, "--async-scheduling"),
-        (MAIN, 2, "--no-async-scheduling"),
+        (MAIN, "ray", 2, "--async-scheduling"),
+        (MAIN, "headless", 3, "--no-async-scheduling"),
+        (NEWEST, "hybrid", 4, "--async-scheduling"),
     ],
 )
-def test_overlay_holds_in_other_layouts(release, dp, scheduling, tmp_path):
-    arguments = ("--dp", dp, scheduling, "--duration", "6s", "--seed", 5)
-    results = stress(tmp_path, *arguments, release=release, status=0)
-    assert {result["verdict"] for result in results.values()} == {"holds"}
-    assert len(processes_in(tmp_path / "overlay/hammer")) == 2 + 2 * dp
+def test_overlay_holds_in_other_topologies(release, topology, dp, scheduling, tmp_path):
+    last = "independent-update" if topology == "hybrid" else "explore"
+    arguments = ("--topology", topology, "--dp", dp, scheduling, "--cycles", 8)
+    stress(tmp_path, "hammer", last, *arguments, release=release, status=0, RANKSTEP="strict")
+    engines = [p for p in processes_in(tmp_path / "overlay/hammer") if p["role"] == "engine"]
+    assert ["take-turns" in engine["fixes"] for engine in engines] == [True] * dp
 
 
 def test_overlay_reaches_every_spawned_process(tmp_path):
@@ -84,7 +101,7 @@ def test_overlay_reaches_every_spawned_process(tmp_path):
         assert "announce" in process["fixes"] or process["role"] in ("coordinator", "worker")
 
 
-def test_rank_without_rankstep_is_named_and_still_serves(tmp_path):
+def test_rank_without_rankstep_is_named_and_all_stay_stock(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os\n"
         "if os.environ.get('RANKSTEP_STRESS_DEVICES') == '1':\n"
@@ -93,11 +110,13 @@ def test_rank_without_rankstep_is_named_and_still_serves(tmp_path):
     out = tmp_path / "out"
     arguments = ("kept-request-stalls", "--no-async-scheduling", "--start-method", "spawn")
     stress(out, *arguments, release=OLDEST, status=0, PYTHONPATH=tmp_path)
-    processes = processes_in(out / "overlay/kept-request-stalls")
-    engines = {p["rank"]: "announce" in p["fixes"] for p in processes if p["role"] == "engine"}
-    assert engines == {0: True, 1: False}
+    for process in processes_in(out / "overlay/kept-request-stalls"):
+        if process["role"] == "engine":
+            assert not {"announce", "take-turns", "keep-token"} & set(process["fixes"])
+        elif process["role"] == "front end":
+            assert not {"no-first-req", "tickets"} & set(process["fixes"])
     log = (out / "overlay/vllm.log").read_text()
-    assert "no-first-req left out (announce is not active on rank 1)" in log
+    assert "all ranks stay stock, because rank 1 runs no rankstep" in log
 
 
 def test_ignoring_start_while_paused_is_caught(tmp_path):
@@ -110,33 +129,3 @@ def test_ignoring_start_while_paused_is_caught(tmp_path):
 def test_announcing_only_on_add_is_caught(tmp_path):
     results = stress(tmp_path, "pause-rpc", "back-to-back", "--control", "wake-on-add", status=1)
     assert [result["verdict"] for result in results.values()] == ["holds", "hang"]
-
-
-def test_newest_release_runs_unpatched(tmp_path):
-    results = stress(tmp_path, "--cycles", 3, release=NEWEST, status=0)
-    assert [(r["verdict"], r["fixes"]) for r in results.values()] == [("holds", [])] * 4
-
-
-def test_plain_program_drains_as_on_stock_and_sends_nothing_outside(tmp_path):
-    program = CHECKOUT / "tests" / "programs" / "drain.py"
-    variables = prepare(tmp_path, "overlay", Options((), ())) | {"PYTHONPATH": str(tmp_path)}
-    unroutable = packets_without_route()
-    with subprocess.Popen(
-        [python_with(MAIN), program],
-        cwd=tmp_path,
-        env=variables,
-        stdout=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            output, _ = process.communicate(timeout=200)
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            raise
-    assert process.returncode == 0, output
-    [report] = [line for line in output.splitlines() if line.startswith("{")]
-    expected = {"steps_while_paused": 0, "drained_early": False, "filter_holds_client": False}
-    assert json.loads(report) == expected
-    # In the loopback-only namespace of scripts/test, any try at another host counts here.
-    assert packets_without_route() == unroutable

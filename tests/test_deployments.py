@@ -55,7 +55,8 @@ def test_fixes_apply_only_where_the_whole_protocol_can(tmp_path):
     stock = {"right": True, "engine": [], "front end": []}
     names = ("dense", "one_rank", "offline", "odd_rank", "subclass", "fault_tolerance")
     more = ("worker_in_engine", "front_end_without")
-    results, log = run_program(tmp_path, NEWEST, "deployments.py", *names, *more)
+    strict = "subclass_under_strict"
+    results, log = run_program(tmp_path, NEWEST, "deployments.py", *names, *more, strict)
     said = {part.split()[0]: part for part in log.split("\n== ")[1:]}
 
     assert results["dense"] == results["one_rank"] == untouched
@@ -65,6 +66,9 @@ def test_fixes_apply_only_where_the_whole_protocol_can(tmp_path):
     assert results["subclass"]["right"]
     assert results["subclass"]["engine"] == ["agree", "fresh-replies"]
     assert "_has_global_unfinished_reqs was replaced by" in said["subclass"]
+
+    assert "initialization failed" in results[strict]
+    assert "RANKSTEP=strict refuses to start" in said[strict]
 
     assert results["fault_tolerance"] == stock | {"engine": ["agree"]}
     assert "left out (fault tolerance is on)" in said["fault_tolerance"]

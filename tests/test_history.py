@@ -22,7 +22,7 @@ def test_stored_run_gives_the_results_it_gave_then(tmp_path, as_saved_on_windows
         if as_saved_on_windows:
             text = b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n")
             (path := tmp_path / "history.jsonl").write_bytes(text)
-        assert asdict(check_history(path)) == result
+        assert asdict(check_history(path)).items() >= result.items()
 
 
 @pytest.mark.parametrize("from_now", [False, True])

@@ -23,8 +23,9 @@ def test_mode(variables, mode):
     ("value", "skipped"),
     [
         ("no-first-req", {"no-first-req"}),
-        (" Announce, NO-FIRST-REQ,", {"announce", "no-first-req"}),
-        ("pause-rpc", {"announce", "no-first-req"}),
+        (" Hold, TICKETS,", {"hold", "tickets"}),
+        ("rpc-order", {"tickets", "hold"}),
+        ("pause-rpc", {"announce", "no-first-req", "take-turns", "tickets", "hold"}),
     ],
 )
 def test_skip_takes_fixes_and_hazards(value, skipped):
@@ -36,13 +37,23 @@ def test_skip_takes_fixes_and_hazards(value, skipped):
     [
         ({"RANKSTEP": "strcit"}, "RANKSTEP='strcit' is not a mode"),
         ({"TLLM_RANKSTEP": "1"}, "TLLM_RANKSTEP='1' is not a mode"),
-        ({"RANKSTEP_SKIP": "anounce"}, "names 'anounce'; use any of announce"),
+        ({"RANKSTEP_SKIP": "anounce"}, "names 'anounce'; use any of agree"),
         ({"RANKSTEP_SKIP": "announce"}, "leaves out announce, which no-first-req needs"),
+        ({"RANKSTEP_SKIP": "take-turns"}, "or skip tickets, hold too"),
+        *(
+            ({"RANKSTEP_PEER_TIMEOUT": value}, "is not a number of seconds")
+            for value in ("4m", "0", "-1", "nan", "inf")
+        ),
     ],
 )
 def test_bad_value_is_named(variables, message):
     with pytest.raises(UsageError, match=message):
         read_settings(FIXES, variables)
+
+
+@pytest.mark.parametrize(("value", "seconds"), [("", 240), (" 1.5\r", 1.5)])
+def test_peer_timeout(value, seconds):
+    assert read_settings(FIXES, {"RANKSTEP_PEER_TIMEOUT": value}).peer_timeout == seconds
 
 
 def test_off_works_beside_a_bad_skip():

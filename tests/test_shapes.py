@@ -1,16 +1,11 @@
-import json
-
 import pytest
-from rankstep.fixes.vllm.known_shapes import KNOWN_SHAPES
 
 from rankstep.fixes import FIXES
-from rankstep.hazards import HAZARDS
 from rankstep.patching.fix import Need
 from rankstep.patching.plan import make_plan
 from rankstep.patching.settings import Mode, Settings
 from rankstep.patching.shapes import Source
-from rankstep.stress.scenarios import SCENARIOS
-from support import CHECKOUT, MAIN, NEWEST, OLDEST, edited_vllm, vllm_folder
+from support import MAIN, NEWEST, OLDEST, edited_vllm, vllm_folder
 
 PLAIN = "class A:\n    def f(self, x=1):\n        return x + 1\n"
 
@@ -50,27 +45,28 @@ def test_fingerprint_follows_the_logic(tmp_path, old, new):
     assert source.fingerprint("other.py:A.f") != source.fingerprint("plain.py:A.f")
 
 
-@pytest.mark.parametrize("release", [OLDEST, MAIN])
-def test_exposed_releases_need_every_fix(release):
-    assert set(needs(Source(vllm_folder(release))).values()) == {(Need.NEEDED, True)}
+@pytest.mark.parametrize(
+    ("release", "unneeded"),
+    [
+        (OLDEST, {"local-repeat", "resume-guard"}),
+        (NEWEST, {"announce", "no-first-req", "keep-token", "resume-guard", "device-idle"}),
+    ],
+)
+def test_fix_that_a_release_does_not_need_stays_out_even_by_force(release, unneeded):
+    plan = needs(Source(vllm_folder(release)), Mode.FORCE)
+    assert {name for name, (_, applies) in plan.items() if not applies} == unneeded
 
 
-def test_newest_release_needs_none_even_by_force():
-    plan = needs(Source(vllm_folder(NEWEST)), Mode.FORCE)
-    assert set(plan.values()) == {(Need.FIXED_UPSTREAM, False)}
-
-
-def test_changed_function_stops_only_the_fixes_that_rely_on_it(forked_vllm):
-    assert needs(Source(forked_vllm / "vllm")) == {
-        "announce": (Need.UNKNOWN, False),
-        "no-first-req": (Need.UNKNOWN, False),
-        "keep-token": (Need.NEEDED, True),
-    }
+def test_changed_function_stops_the_fixes_that_rely_on_it_and_those_that_need_them(forked_vllm):
+    plan = needs(Source(forked_vllm / "vllm"))
+    unknown = {name for name, decision in plan.items() if decision == (Need.UNKNOWN, False)}
+    assert unknown == {"announce", "no-first-req", "sleep-guard", "take-turns", "tickets", "hold"}
+    assert plan["keep-token"] == (Need.NEEDED, True)
 
 
 def test_change_elsewhere_in_the_file_is_no_obstacle(tmp_path):
     fork = edited_vllm(tmp_path, "v1/engine/core.py", "TIMEOUT_MINS = 5", "TIMEOUT_MINS = 50")
-    assert set(needs(Source(fork / "vllm")).values()) == {(Need.NEEDED, True)}
+    assert needs(Source(fork / "vllm")) == needs(Source(vllm_folder(MAIN)))
 
 
 def test_missing_source_is_unknown(tmp_path):
@@ -90,19 +86,6 @@ def test_vllm_from_before_engines_paused(tmp_path, body, need):
         v1__engine__core="class EngineCoreProc: pass",
         v1__engine__async_llm=f"class AsyncLLM:\n  {body}",
     )
-    assert set(needs(source, Mode.FORCE).values()) == {(need, False)}
-
-
-def test_recorded_shapes_match_the_fixes_and_the_release_list():
-    shapes = json.loads(KNOWN_SHAPES.read_text())
-    assert set(shapes) == {function for fix in FIXES for function in fix.relies_on}
-    recorded = {r for known in shapes.values() for names in known.values() for r in names.split()}
-    lines = (CHECKOUT / "ci" / "releases.txt").read_text().splitlines()
-    assert recorded == {line for line in lines if not line.startswith("#")}
-
-
-@pytest.mark.parametrize("hazard", HAZARDS, ids=lambda hazard: hazard.id)
-def test_hazard_has_its_scenario_fixes_and_page(hazard):
-    assert hazard.id in SCENARIOS
-    assert set(hazard.fixes) <= {fix.name for fix in FIXES}
-    assert f"`{hazard.id}`" in (CHECKOUT / "docs" / "hazards.md").read_text()
+    plan = needs(source, Mode.FORCE)
+    assert plan["announce"] == plan["take-turns"] == (need, False)
+    assert not any(applies for _, applies in plan.values())

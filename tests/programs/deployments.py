@@ -13,6 +13,7 @@ from vllm.v1.engine import core
 from rankstep.fixes.vllm.agree import ROLL_CALL_METHOD, planned_fixes
 from rankstep.fixes.vllm.roll_call import roll_of
 from rankstep.patching.ledger import LEDGER
+from rankstep.patching.settings import Mode
 from rankstep.stress import model
 from rankstep.stress.cpu import confinement
 from rankstep.stress.cpu.arguments import engine_arguments
@@ -88,6 +89,11 @@ def odd_rank(rank):
     lose_a_fix.__wrapped__ = init
     core.DPEngineCoreProc._init_data_parallel = lose_a_fix
     return serve()
+
+
+def subclass_under_strict(rank):
+    LEDGER.mode = Mode.STRICT
+    return subclass(rank)
 
 
 def fault_tolerance(rank):

@@ -10,7 +10,7 @@ core = importlib.import_module("vllm.v1.engine.core")
 client = importlib.import_module("vllm.v1.engine.core_client")
 exec(after)
 
-classes = (core.DPEngineCoreProc, client.DPAsyncMPClient, core.EngineCoreProc, core.EngineCore)
+classes = {*core.DPEngineCoreProc.__mro__, *client.DPLBAsyncMPClient.__mro__}
 wrapped = {
     f"{owner.__name__}.{name}": method.rankstep_fixes
     for owner in classes
