@@ -19,6 +19,7 @@ from rankstep.fixes.vllm.turns.meeting import Meeting
 from rankstep.patching.settings import read_peer_timeout
 
 TICK = "rankstep_tick"
+_FAILURE_KEY = "rankstep/failure"
 _FIRST_POLL_SECONDS = 0.0003
 _LONGEST_POLL_SECONDS = 0.02
 
@@ -58,6 +59,16 @@ class Rank:
 
     def refuse(self, call: Call, error: Exception) -> None:
         self._send(call, failure_message=f"Call to {call.method} method failed: {error}")
+
+    def share_failure(self, call: Call, error: Exception) -> None:
+        self.engine.dp_store.set(_FAILURE_KEY, f"{call.ticket} {error}")
+
+    def shared_failure(self, call: Call) -> str | None:
+        store = self.engine.dp_store
+        if not store.check([_FAILURE_KEY]):
+            return None
+        ticket, _, message = bytes(store.get(_FAILURE_KEY)).decode().partition(" ")
+        return message if ticket == call.ticket else None
 
     def expect_stop(self) -> None:
         """Note that the rank has been told to stop, so that `stopped` waits until it has."""

@@ -84,13 +84,18 @@ def _wake(rank: Rank, call: Call) -> Waiting[None]:
     try:
         with rank.overriding(resume_scheduler=lambda: None):
             result = engine.wake_up(*call.args)
-    except Exception:
+    except Exception as error:
         if call.ticket:
+            rank.share_failure(call, error)
             yield from rank.meet_again(call, "awake", flag=False)
         raise
     resumes = _enters_barrier(engine)
     if call.ticket:
-        _demand_all_or_none(rank, (yield from rank.meet_again(call, "awake", resumes)), "resume")
+        ready = yield from rank.meet_again(call, "awake", resumes)
+        # The caller hears whichever rank answers first, so all tell it the cause.
+        if ready < rank.size and (failure := rank.shared_failure(call)):
+            raise RuntimeError(failure)
+        _demand_all_or_none(rank, ready, "resume")
     elif resumes:
         yield from rank.meet_without_ticket("resume")
     if resumes:
