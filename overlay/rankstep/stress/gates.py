@@ -67,6 +67,8 @@ def _let_go(pid: int) -> None:
 async def stepping_alone(group: Group, rank: int, max_tokens: int = 8) -> AsyncIterator[bool]:
     """Keep `rank` in a request's first forward, with its peers not yet woken. Yields if it is."""
     await group.settle()
+    # Up to 0.28 the front end never hears of a wave that a resume began.
+    await group.silence()
     with Sightings(group) as seen:
         async with coordinator_held(group):
             group.submit(rank, max_tokens=max_tokens)

@@ -28,6 +28,7 @@ from rankstep.stress.servers.in_process import InProcessServer
 from rankstep.stress.servers.server import Server
 
 _SCRATCH = Path.cwd()
+_NAP_SECONDS = 0.0002
 
 
 def main(brief: dict[str, Any]) -> None:
@@ -66,6 +67,8 @@ def _become_cluster_member() -> None:
 
 def _prepare_for_vllm() -> None:
     os.register_at_fork(after_in_child=_become_cluster_member)
+    # vLLM spins on its queues, which here takes the cores from the work that it waits for.
+    os.sched_yield = lambda: time.sleep(_NAP_SECONDS)
     if control := CONTROLS.get(os.environ[environment.CONTROL_VARIABLE]):
         control.apply()
 

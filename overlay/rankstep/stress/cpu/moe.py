@@ -39,18 +39,19 @@ class ExpertShard:
         """One token for each row of `hidden`. Every rank must call it, with no rows if idle."""
         padded = torch.zeros(self._max_tokens, HIDDEN, dtype=torch.int64)
         padded[: len(hidden)] = hidden
-        batches = [torch.empty_like(padded) for _ in range(self._ranks * self._tp)]
-        dist.all_gather(batches, padded, group=self._forward_group)
+        tokens = self._exchange(padded.repeat(self._ranks * self._tp, 1, 1))[:: self._tp]
 
-        tokens = torch.cat(batches[:: self._tp])
-        chosen = (tokens @ self._router % PRIME).argmax(dim=1)
-        outputs = (self.experts[chosen] * tokens[:, None, :]).sum(dim=2) % PRIME
-        combined = outputs * outputs * self._own_columns
-        dist.all_reduce(combined, group=self._forward_group)
-
-        own = combined.view(self._ranks, self._max_tokens, HIDDEN)[self._rank, : len(hidden)]
+        chosen = (tokens @ self._router % PRIME).argmax(dim=2)
+        outputs = (self.experts[chosen] * tokens[:, :, None, :]).sum(dim=3) % PRIME
+        parts = (outputs * outputs * self._own_columns).repeat_interleave(self._tp, dim=0)
+        own = self._exchange(parts).sum(dim=0)[: len(hidden)]
         sampled: list[int] = ((own % PRIME) @ self._head % PRIME).argmax(dim=1).tolist()
         return sampled
+
+    def _exchange(self, for_each_worker: torch.Tensor) -> torch.Tensor:
+        from_each_worker = torch.empty_like(for_each_worker)
+        dist.all_to_all_single(from_each_worker, for_each_worker, group=self._forward_group)
+        return from_each_worker
 
     def update(self, version: int) -> None:
         """Rank 0 plays the trainer. Summing its weights with zeros makes every rank wait."""
