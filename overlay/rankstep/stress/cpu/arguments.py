@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm.platforms.interface import Platform
+
 from rankstep.stress.cpu import environment
 from rankstep.stress.layout import Layout
 from rankstep.stress.options import Options
@@ -17,7 +19,8 @@ def engine_arguments(layout: Layout, options: Options) -> dict[str, Any]:
         "data_parallel_size": layout.dp,
         "tensor_parallel_size": layout.tp,
         "enable_expert_parallel": True,
-        "enable_sleep_mode": True,
+        # A checkpoint needs it. The older releases sleep without, and 0.22 would look for CUDA.
+        "enable_sleep_mode": hasattr(Platform, "is_cumem_allocator_available"),
         "distributed_executor_backend": "mp",
         "async_scheduling": options.async_scheduling,
         "enable_prefix_caching": True,

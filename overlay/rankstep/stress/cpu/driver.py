@@ -19,7 +19,7 @@ from typing import Any
 
 from rankstep.stress import history
 from rankstep.stress.controls import CONTROLS
-from rankstep.stress.cpu import confinement, environment, probe
+from rankstep.stress.cpu import confinement, environment, naps, probe
 from rankstep.stress.group import Group
 from rankstep.stress.layout import IN_PROCESS, Layout
 from rankstep.stress.options import Options
@@ -28,7 +28,6 @@ from rankstep.stress.servers.in_process import InProcessServer
 from rankstep.stress.servers.server import Server
 
 _SCRATCH = Path.cwd()
-_NAP_SECONDS = 0.0002
 
 
 def main(brief: dict[str, Any]) -> None:
@@ -67,8 +66,7 @@ def _become_cluster_member() -> None:
 
 def _prepare_for_vllm() -> None:
     os.register_at_fork(after_in_child=_become_cluster_member)
-    # vLLM spins on its queues, which here takes the cores from the work that it waits for.
-    os.sched_yield = lambda: time.sleep(_NAP_SECONDS)
+    naps.sleep_instead_of_yielding()
     if control := CONTROLS.get(os.environ[environment.CONTROL_VARIABLE]):
         control.apply()
 

@@ -1,0 +1,27 @@
+"""vLLM spins on its queues, which on a CPU takes the cores from the work that it waits for."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+
+_SHORTEST_SECONDS = 0.0001
+_LONGEST_SECONDS = 0.004
+# More computing than this between two yields means that a message came, and the wait is new.
+_ONE_SPIN_SECONDS = 0.0001
+
+
+class _Spinner(threading.local):
+    computed = 0.0
+    nap = _SHORTEST_SECONDS
+
+    def rest(self) -> None:
+        new_wait = time.thread_time() - self.computed > _ONE_SPIN_SECONDS
+        self.nap = _SHORTEST_SECONDS if new_wait else min(self.nap * 1.4, _LONGEST_SECONDS)
+        time.sleep(self.nap)
+        self.computed = time.thread_time()
+
+
+def sleep_instead_of_yielding() -> None:
+    os.sched_yield = _Spinner().rest
