@@ -82,7 +82,7 @@ def cpu_side_requirements(python: Path) -> list[str]:
 
 def compile_start_up_path(python: Path) -> None:
     """Cached bytecode more than halves a cluster's start. `-I` overrides a ban on writing it."""
-    modules = ("entrypoints.cli.serve", "v1.engine.async_llm", "v1.executor.multiproc_executor")
+    modules = ("entrypoints.cli.serve", "v1.core.sched.scheduler", "v1.executor.multiproc_executor")
     read(python, "-I", "-c", "; ".join(f"import vllm.{module}" for module in modules))
 
 

@@ -7,13 +7,14 @@ of vLLM imports this module again, which is how each gets its probe.
 from __future__ import annotations
 
 import asyncio
+import gc
 import importlib
 import json
 import os
 import sys
 import time
 import traceback
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from rankstep.stress.servers.in_process import InProcessServer
 from rankstep.stress.servers.server import Server
 
 _SCRATCH = Path.cwd()
+_USED_BY_ENGINES = ("v1.core.sched.async_scheduler", "v1.executor.multiproc_executor", "kernels")
 
 
 def main(brief: dict[str, Any]) -> None:
@@ -39,7 +41,7 @@ def main(brief: dict[str, Any]) -> None:
     while True:
         layout = Layout(**json.loads((_SCRATCH / environment.LAYOUT).read_text()))
         launcher = "front_end" if layout.topology in IN_PROCESS else "serve"
-        importlib.import_module(f"rankstep.stress.cpu.{launcher}")
+        _preload(f"rankstep.stress.cpu.{launcher}")
         if not (front_end := os.fork()):
             break
         os.waitpid(front_end, 0)
@@ -54,6 +56,16 @@ def main(brief: dict[str, Any]) -> None:
         traceback.print_exc()
     # vLLM's own shutdown can wait for ever on a stuck engine. The harness does the cleaning.
     os._exit(1)
+
+
+def _preload(launcher: str) -> None:
+    """What is imported before the fork is imported once, not by each engine at each start."""
+    importlib.import_module(launcher)
+    for module in _USED_BY_ENGINES:
+        with suppress(ImportError):
+            importlib.import_module(f"vllm.{module}")
+    # Or each child's first collection would copy every page.
+    gc.freeze()
 
 
 def _become_cluster_member() -> None:
