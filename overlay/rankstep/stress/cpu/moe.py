@@ -24,7 +24,7 @@ class ExpertShard:
         self._rank, column = divmod(dist.get_rank(), tp)
         self._ranks = dist.get_world_size() // tp
         self._own_columns = torch.arange(HIDDEN) % tp == column
-        self._max_tokens = max_tokens
+        self._padding = torch.full((self._ranks * tp, max_tokens, HIDDEN), -1)
         self._router = torch.tensor(model.ROUTER).T
         self._head = torch.tensor(model.HEAD).T
         self.load(0)
@@ -37,9 +37,14 @@ class ExpertShard:
 
     def forward(self, hidden: torch.Tensor) -> list[int]:
         """One token for each row of `hidden`. Every rank must call it, with no rows if idle."""
-        padded = torch.zeros(self._max_tokens, HIDDEN, dtype=torch.int64)
-        padded[: len(hidden)] = hidden
-        tokens = self._exchange(padded.repeat(self._ranks * self._tp, 1, 1))[:: self._tp]
+        padded = self._padding
+        if len(hidden):
+            padded = padded.clone()
+            padded[:, : len(hidden)] = hidden
+        tokens = self._exchange(padded)[:: self._tp]
+        # Most of a wave is dummy batches on all ranks, and then there is nothing to send back.
+        if tokens.max() < 0:
+            return []
 
         chosen = (tokens @ self._router % PRIME).argmax(dim=2)
         outputs = (self.experts[chosen] * tokens[:, :, None, :]).sum(dim=3) % PRIME

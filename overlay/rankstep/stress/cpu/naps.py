@@ -6,10 +6,10 @@ import os
 import threading
 import time
 
-_SHORTEST_SECONDS = 0.0001
+_SHORTEST_SECONDS = 0.0004
 _LONGEST_SECONDS = 0.004
 # More computing than this between two yields means that a message came, and the wait is new.
-_ONE_SPIN_SECONDS = 0.0001
+_ONE_SPIN_SECONDS = 0.00015
 
 
 class _Spinner(threading.local):
@@ -18,7 +18,7 @@ class _Spinner(threading.local):
 
     def rest(self) -> None:
         new_wait = time.thread_time() - self.computed > _ONE_SPIN_SECONDS
-        self.nap = _SHORTEST_SECONDS if new_wait else min(self.nap * 1.4, _LONGEST_SECONDS)
+        self.nap = _SHORTEST_SECONDS if new_wait else min(self.nap * 1.5, _LONGEST_SECONDS)
         time.sleep(self.nap)
         self.computed = time.thread_time()
 
