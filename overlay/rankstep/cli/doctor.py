@@ -51,6 +51,7 @@ def _examine(settings: Settings) -> dict[str, Any]:
         "rankstep": __version__,
         "python": {"version": platform.python_version(), "path": sys.executable},
         "mode": settings.mode.value,
+        "peer_timeout": settings.peer_timeout,
         "trigger": trigger,
         "engines": {name: package and asdict(package) for name, package in engines.items()},
         "hazards": [

@@ -18,11 +18,11 @@ class ExpertShard:
     Each group spans all workers. Those of one rank hold the same experts and share the columns.
     """
 
-    def __init__(self, tp: int, max_tokens: int) -> None:
-        self._forward_group, self._update_group = dist.group.WORLD, dist.new_group()
+    def __init__(self, forward_group: Any, update_group: Any, max_tokens: int, tp: int = 1) -> None:
+        self._forward_group, self._update_group = forward_group, update_group
         self._tp = tp
-        self._rank, column = divmod(dist.get_rank(), tp)
-        self._ranks = dist.get_world_size() // tp
+        self._rank, column = divmod(forward_group.rank(), tp)
+        self._ranks = forward_group.size() // tp
         self._own_columns = torch.arange(HIDDEN) % tp == column
         self._padding = torch.full((self._ranks * tp, max_tokens, HIDDEN), -1)
         self._router = torch.tensor(model.ROUTER).T
@@ -61,7 +61,7 @@ class ExpertShard:
     def update(self, version: int) -> None:
         """Rank 0 plays the trainer. Summing its weights with zeros makes every rank wait."""
         weights = torch.zeros(self._ranks, *self.experts.shape, dtype=torch.int64)
-        if dist.get_rank() == 0:
+        if self._update_group.rank() == 0:
             weights = torch.tensor([model.experts(version, rank) for rank in range(self._ranks)])
         dist.all_reduce(weights, group=self._update_group)
         self.experts = weights[self._rank]

@@ -55,7 +55,8 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
         probe.introduce_worker(Path.cwd(), self._dp_rank)
 
     def load_model(self, **_: Any) -> None:
-        self._shard = ExpertShard(self.parallel_config.tensor_parallel_size, MAX_SEQUENCES)
+        tp = self.parallel_config.tensor_parallel_size
+        self._shard = ExpertShard(dist.group.WORLD, dist.new_group(), MAX_SEQUENCES, tp)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         spec_class = getattr(kv_cache_interface, "FullAttentionSpec", None)

@@ -20,6 +20,9 @@ async def _cycle(group: Group, rng: random.Random) -> None:
             group.reached(RPC_MEETS_FORWARD)
     while not update.done():
         seems_paused = await group.llm.is_paused() or await group.llm.is_sleeping()
+        if hasattr(group.llm, "check_health_generate"):
+            seems_paused |= await group.ask(0, "check_health_generate") == "sleeping"
+            seems_paused |= not await group.ask(0, "is_inference_ready")
         group.expect(not seems_paused, "the group said it was paused, though nobody paused it")
 
 
