@@ -55,7 +55,7 @@ class ExpertShard:
 
     def _exchange(self, for_each_worker: torch.Tensor) -> torch.Tensor:
         from_each_worker = torch.empty_like(for_each_worker)
-        dist.all_to_all_single(from_each_worker, for_each_worker, group=self._forward_group)
+        self._forward_group.alltoall_base(from_each_worker, for_each_worker, [], []).wait()
         return from_each_worker
 
     def update(self, version: int) -> None:

@@ -44,7 +44,8 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
         workers = parallel.data_parallel_size * parallel.tensor_parallel_size
         # The ranks of a dense model are each alone, and would all pick the same port.
         if workers == 1:
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group("gloo", store=store, rank=0, world_size=1)
         else:
             dist.init_process_group(
                 "gloo",
