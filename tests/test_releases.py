@@ -32,13 +32,22 @@ def test_every_release_has_its_shapes_recorded_and_gets_all_that_it_needs(source
 
 def test_catalogue_gives_the_ranges_that_the_code_and_the_matrix_show(sources):
     results = hazard_table.read_results()
+    on_stock = {release: arms["stock"] for release, arms in results.items() if "stock" in arms}
+    assert on_stock
     for hazard in HAZARDS:
         exposed = [name for name, source in sources.items() if not outside(hazard.era, source)]
         first, last = (releases.minor_of(exposed[index]) for index in (0, -1))
         assert hazard.releases == f"vLLM {first}-{last}"
-        for release in releases.last_of_each_minor():
+        for release, stock in on_stock.items():
             verdicts = ("hang", "violation") if release in exposed else ("holds",)
-            assert results[release]["stock"][hazard.id] in verdicts, (hazard.id, release)
+            assert stock[hazard.id] in verdicts, (hazard.id, release)
+
+
+def test_overlay_has_held_on_every_minor_release():
+    results = hazard_table.read_results()
+    for release in releases.last_of_each_minor():
+        assert set(results[release]["overlay"].values()) == {"holds"}, release
+        assert {hazard.id for hazard in HAZARDS} <= set(results[release]["overlay"])
 
 
 def test_table_in_the_docs_is_the_matrix_results():
