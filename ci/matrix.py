@@ -14,11 +14,12 @@ from hazard_table import CHECKOUT, PAGE, RESULTS, page_with_table, read_results
 from rankstep.hazards import HAZARDS
 from releases import last_of_each_minor
 
-_ARMS = {"overlay": ["--all"], "stock": ["--stock", *(hazard.id for hazard in HAZARDS)]}
+_ARMS = {"overlay": ["--all"], "stock": [hazard.id for hazard in HAZARDS]}
 
 
-def run_arm(python: str, arm: str, out: Path) -> dict[str, str]:
-    command = [CHECKOUT / "scripts" / "offline", python, "-m", "rankstep", "stress", *_ARMS[arm]]
+def run_arm(python: str, arm: str, only: str | None, out: Path) -> dict[str, str]:
+    arguments = ["--stock"] * (arm == "stock") + ([only] if only else _ARMS[arm])
+    command = [CHECKOUT / "scripts" / "offline", python, "-m", "rankstep", "stress", *arguments]
     status = subprocess.run([*map(str, command), "--out", str(out)], check=False).returncode
     if status not in (0, 1, 3):
         raise SystemExit(f"matrix: the run in {out} did not finish, and was not recorded")
@@ -30,6 +31,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("releases", nargs="*", help="default: the last of each minor")
     parser.add_argument("--arm", choices=_ARMS, help="run only this one")
+    parser.add_argument("--scenario", help="run only this one, and keep the other results")
     options = parser.parse_args()
     out = CHECKOUT / "rankstep-runs" / time.strftime("matrix-%Y%m%d-%H%M%S")
     status = 0
@@ -37,10 +39,11 @@ def main() -> int:
         make_env = [sys.executable, str(CHECKOUT / "scripts" / "make_env.py"), release]
         python = subprocess.check_output(make_env, text=True).strip()
         for arm in [options.arm] if options.arm else _ARMS:
-            verdicts = run_arm(python, arm, out / release / arm)
+            verdicts = run_arm(python, arm, options.scenario, out / release / arm)
             status |= arm == "overlay" and set(verdicts.values()) != {"holds"}
             results = read_results()
-            results.setdefault(release, {})[arm] = verdicts
+            kept = results.setdefault(release, {}).get(arm, {}) if options.scenario else {}
+            results.setdefault(release, {})[arm] = kept | verdicts
             # One line for each release, so that a rerun makes a small diff.
             lines = [f'"{name}": {json.dumps(arms)}' for name, arms in sorted(results.items())]
             RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -87,7 +87,10 @@ def _be_front_end(layout: Layout, options: Options, facts: dict[str, Any]) -> No
     async def in_process() -> list[Server]:
         from rankstep.stress.cpu.front_end import start_front_end
 
-        return [InProcessServer(start_front_end(layout, options), range(layout.dp))]
+        llm = start_front_end(layout, options)
+        # A first request would ask this of every rank, and so could not pass a gate.
+        await llm.get_supported_tasks()
+        return [InProcessServer(llm, range(layout.dp))]
 
     async def over_http(urls: list[str], commands: list[int]) -> list[Server]:
         from rankstep.stress.servers.http import HttpServer
