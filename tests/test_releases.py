@@ -40,6 +40,9 @@ def test_catalogue_gives_the_ranges_that_the_code_and_the_matrix_show(sources):
         assert hazard.releases == f"vLLM {first}-{last}"
         for release, stock in on_stock.items():
             verdicts = ("hang", "violation") if release in exposed else ("holds",)
+            # Its gate makes the wrong order likely, not certain; docs/hazards.md says so.
+            if hazard.id == "rpc-order":
+                verdicts += ("holds",)
             assert stock[hazard.id] in verdicts, (hazard.id, release)
 
 

@@ -17,7 +17,7 @@ async def _cycle(group: Group, rng: random.Random) -> None:
     # Not rank 0, whose process holds the group's store.
     [engine] = group.pids("engine", rng.randrange(1, group.dp))
     await group.pause("keep")
-    # The stopped rank reads its sockets in a fixed order, so one of these two is the wrong one.
+    # If it finds both calls waiting, it reads its sockets in a fixed order: wrong for one of these.
     for order in (api_servers, api_servers[::-1]):
         updates = []
         async with process_held(group, "engine", engine):
