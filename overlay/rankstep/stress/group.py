@@ -48,11 +48,12 @@ class Group:
         return await self.call("pause_generation", lambda s: s.pause(mode, clear_cache), **details)
 
     async def update(
-        self, version: int | None = None, method: str = "load_version", **how: Any
+        self, version: int | None = None, method: str = "load_version", ballast: int = 0, **how: Any
     ) -> bool:
         number = version or next(self.versions)
+        args = [str(number), "-" * ballast] if ballast else [str(number)]
         return await self.call(
-            "collective_rpc", lambda s: s.rpc(method, str(number)), version=number, **how
+            "collective_rpc", lambda s: s.rpc(method, *args), version=number, **how
         )
 
     async def rpc(self, method: str, *args: str, timeout: float | None = None, **how: Any) -> bool:

@@ -28,7 +28,7 @@ class ScenarioHooks:
         self._history = Writer(Path(history if self._tp_rank == 0 else os.devnull))
         self._shard.load(0)
 
-    def load_version(self, version: str) -> None:
+    def load_version(self, version: str, ballast: str = "") -> None:
         with self._history.inside(self._dp_rank, "update", version=int(version)):
             self._shard.update(int(version))
 

@@ -10,25 +10,28 @@ from rankstep.stress.group import Group
 from rankstep.stress.scenarios.scenario import Scenario
 
 TWO_SERVERS_RPCS_AT_ONCE = "two-servers-rpcs-at-once"
+# More than a socket holds, so a stopped server keeps the end of the call from a stopped rank.
+_BALLAST = 600_000
 
 
 async def _cycle(group: Group, rng: random.Random) -> None:
-    api_servers = group.pids("API server")
+    # They share one port, so the one that is not stopped takes a call.
+    first, second = rng.sample(group.pids("API server"), 2)
     # Not rank 0, whose process holds the group's store.
     [engine] = group.pids("engine", rng.randrange(1, group.dp))
     await group.pause("keep")
-    # If it finds both calls waiting, it reads its sockets in a fixed order: wrong for one of these.
-    for order in (api_servers, api_servers[::-1]):
-        updates = []
-        async with process_held(group, "engine", engine):
-            for other in order:
-                # They share one port, so the one that is not stopped takes the call.
-                async with process_held(group, "API server", other):
-                    updates.append(asyncio.create_task(group.update()))
-                    await delivery()
-            if len(updates) == 2 and not any(update.done() for update in updates):
+    async with process_held(group, "engine", engine) as release_engine:
+        async with process_held(group, "API server", second):
+            updates = [asyncio.create_task(group.update(ballast=_BALLAST))]
+            await delivery()
+        async with process_held(group, "API server", first):
+            updates.append(asyncio.create_task(group.update()))
+            await delivery()
+            if not any(update.done() for update in updates):
                 group.reached(TWO_SERVERS_RPCS_AT_ONCE)
-        await asyncio.gather(*updates)
+            release_engine()
+            await delivery()
+    await asyncio.gather(*updates)
     await group.resume()
 
 
