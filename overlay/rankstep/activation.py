@@ -1,4 +1,4 @@
-"""Applies the fixes in this process, module by module, as vLLM's engine is imported."""
+"""Applies the fixes in this process, module by module, as an engine is imported."""
 
 from __future__ import annotations
 
@@ -8,26 +8,33 @@ from pathlib import Path
 from types import ModuleType
 
 from rankstep.errors import UsageError
-from rankstep.fixes import FIXES
+from rankstep.fixes import ALL_FIXES, FIXES, TRTLLM_FIXES
 from rankstep.patching.fix import Fix, Need
-from rankstep.patching.ledger import LEDGER, Entry, State, say
+from rankstep.patching.ledger import LEDGER, TRTLLM_LEDGER, Entry, Ledger, State, say
 from rankstep.patching.plan import Decision, make_plan
 from rankstep.patching.settings import Mode, read_mode, read_settings
 from rankstep.patching.shapes import Source
 from rankstep.patching.wrapping import CannotWrap, apply_fix, find_displacement
 
+_ENGINES = {
+    "vllm": ("vLLM", FIXES, LEDGER),
+    "tensorrt_llm": ("TensorRT-LLM", TRTLLM_FIXES, TRTLLM_LEDGER),
+}
+
 
 def activate(module: ModuleType) -> None:
-    if LEDGER.mode is None:
+    package = module.__name__.partition(".")[0]
+    _, fixes, ledger = _ENGINES[package]
+    if ledger.mode is None:
         try:
-            _open_ledger()
+            _open_ledger(package)
         except SystemExit:
             # A program that catches the refusal and imports again is refused again.
-            LEDGER.mode = None
+            ledger.mode = None
             raise
-    for fix in FIXES:
-        if fix.module == module.__name__ and LEDGER.is_wanted(fix.name):
-            _apply(fix, module)
+    for fix in fixes:
+        if module.__name__ in (fix.module, *fix.other_modules) and ledger.is_wanted(fix.name):
+            _apply(fix, module, ledger)
 
 
 def audit() -> None:
@@ -37,25 +44,26 @@ def audit() -> None:
             LEDGER.leave_out([fix.name], displacement)
 
 
-def _open_ledger() -> None:
-    LEDGER.mode = Mode.OFF
+def _open_ledger(package: str) -> None:
+    title, fixes, ledger = _ENGINES[package]
+    ledger.mode = Mode.OFF
     try:
-        LEDGER.mode = read_mode()
-        settings = read_settings(FIXES)
+        ledger.mode = read_mode()
+        settings = read_settings(ALL_FIXES)
     except UsageError as error:
-        LEDGER.report_gap(f"{error}; nothing is patched")
+        ledger.report_gap(f"{error}; nothing is patched")
         return
     if settings.mode is Mode.OFF:
         return
-    vllm = sys.modules["vllm"]
-    plan = make_plan(FIXES, Source(Path(vllm.__path__[0])), settings)
+    engine = sys.modules[package]
+    plan = make_plan(fixes, Source(Path(engine.__path__[0])), settings)
     for decision in plan:
         unapplied = State.LEFT_OUT if decision.leaves_gap else State.NOT_NEEDED
         state = State.ARMED if decision.apply else unapplied
-        LEDGER.entries[decision.fix.name] = Entry(state, decision.reason)
-    line = f"vLLM {getattr(vllm, '__version__', '(no version)')}: {_summarise(plan)}"
+        ledger.entries[decision.fix.name] = Entry(state, decision.reason)
+    line = f"{title} {getattr(engine, '__version__', '(no version)')}: {_summarise(plan)}"
     if any(decision.leaves_gap for decision in plan):
-        LEDGER.report_gap(line)
+        ledger.report_gap(line)
     else:
         say(line)
 
@@ -74,13 +82,13 @@ def _summarise(plan: list[Decision]) -> str:
     return "; ".join(parts) or "no fix is needed"
 
 
-def _apply(fix: Fix, module: ModuleType) -> None:
-    if lost := [name for name in fix.needs if LEDGER.is_lacking(name)]:
-        LEDGER.leave_out([fix.name], f"it needs {lost[0]}")
+def _apply(fix: Fix, module: ModuleType, ledger: Ledger) -> None:
+    if lost := [name for name in fix.needs if ledger.is_lacking(name)]:
+        ledger.leave_out([fix.name], f"it needs {lost[0]}")
         return
     try:
-        apply_fix(fix, module, over_others=LEDGER.mode is Mode.FORCE)
+        apply_fix(fix, module, over_others=ledger.mode is Mode.FORCE)
     except CannotWrap as error:
-        LEDGER.leave_out([fix.name], str(error))
+        ledger.leave_out([fix.name], str(error))
     else:
-        LEDGER.entries[fix.name] = Entry(State.ACTIVE, LEDGER.entries[fix.name].reason)
+        ledger.entries[fix.name] = Entry(State.ACTIVE, ledger.entries[fix.name].reason)

@@ -1,7 +1,7 @@
 """The import hook that `rankstep.pth` installs in every Python process.
 
 It may import only what the interpreter has loaded already, which is why the annotations are
-strings. The rest of rankstep loads when a program first imports vLLM's engine.
+strings. The rest of rankstep loads when a program first imports an engine's code.
 """
 
 import os
@@ -15,6 +15,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 WATCHED_PREFIX = "vllm.v1.engine"
+_WATCHED = (
+    WATCHED_PREFIX,
+    "tensorrt_llm._torch.autotuner",
+    "tensorrt_llm._torch.pyexecutor.model_engine",
+    "tensorrt_llm._torch.pyexecutor.engine.runners.decoder.warmup",
+)
 
 
 class _NotifyingLoader:
@@ -41,7 +47,7 @@ class _Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if not name.startswith(WATCHED_PREFIX) or name in self._asking:
+        if not name.startswith(_WATCHED) or name in self._asking:
             return None
         self._asking.add(name)
         try:

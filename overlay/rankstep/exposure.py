@@ -9,17 +9,21 @@ from dataclasses import dataclass
 from enum import Enum
 
 from rankstep import boot
-from rankstep.fixes import FIXES
+from rankstep.fixes import FIXES, TRTLLM_FIXES
+from rankstep.fixes.trtllm import contract
 from rankstep.fixes.vllm.eras import outside
 from rankstep.hazards import HAZARDS, Era, Hazard
 from rankstep.patching.fix import Finding, Need
 from rankstep.patching.plan import Decision, make_plan
 from rankstep.patching.settings import Mode, Settings
 from rankstep.patching.shapes import Source, UnreadableSource
+from rankstep.tuner_hazards import TUNER_HAZARDS
 
 
 class Status(str, Enum):
     CURED = "cured"
+    # It cannot be cured, and the watchdog names it.
+    REPORTED = "reported"
     EXPOSED = "exposed"
     FIXED_UPSTREAM = "fixed-upstream"
     NOT_APPLICABLE = "not-applicable"
@@ -75,7 +79,24 @@ def plan_for_install(settings: Settings) -> list[Decision]:
 
 def assess(plan: list[Decision]) -> list[Exposure]:
     source = Source.installed("vllm")
-    return [_assess(hazard, source, plan) for hazard in HAZARDS] if source else []
+    if source is None:
+        return []
+    return [_assess(hazard, outside_installed(hazard.era, source), plan) for hazard in HAZARDS]
+
+
+def plan_for_tuner(source: Source | None, settings: Settings) -> list[Decision]:
+    return make_plan(TRTLLM_FIXES, source, settings) if source else []
+
+
+def assess_tuner(source: Source | None, plan: list[Decision]) -> list[Exposure]:
+    if source is None:
+        return []
+    # An era means nothing in an autotuner that is not the known one.
+    known = plan[0].need is Need.NEEDED
+    return [
+        _assess(hazard, contract.outside(hazard.era, source) if known else None, plan)
+        for hazard in TUNER_HAZARDS
+    ]
 
 
 def stock_statuses() -> dict[str, Status]:
@@ -90,8 +111,8 @@ def outside_installed(era: Era, source: Source | None = None) -> Finding | None:
     return None
 
 
-def _assess(hazard: Hazard, source: Source, plan: list[Decision]) -> Exposure:
-    if finding := outside_installed(hazard.era, source):
+def _assess(hazard: Hazard, finding: Finding | None, plan: list[Decision]) -> Exposure:
+    if finding:
         return Exposure(hazard, _WITHOUT_FIX[finding.need], finding.reason)
     decisions = [decision for decision in plan if decision.fix.name in hazard.fixes]
     if gaps := [decision for decision in decisions if decision.leaves_gap]:
@@ -99,5 +120,6 @@ def _assess(hazard: Hazard, source: Source, plan: list[Decision]) -> Exposure:
     if forced := [decision for decision in decisions if decision.need is Need.UNKNOWN]:
         return Exposure(hazard, Status.UNKNOWN, forced[0].reason)
     if applied := [decision.fix.name for decision in decisions if decision.apply]:
-        return Exposure(hazard, Status.CURED, f"by {' and '.join(applied)}")
+        status = Status.REPORTED if applied == ["watchdog"] else Status.CURED
+        return Exposure(hazard, status, f"by {' and '.join(applied)}")
     return Exposure(hazard, _WITHOUT_FIX[decisions[0].need], decisions[0].reason)

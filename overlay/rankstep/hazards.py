@@ -18,6 +18,9 @@ class Change(str, Enum):
     PAUSE_SYNCS = "the wait for the device of vLLM 0.29"
     NO_FIRST_REQ = "the removal of FIRST_REQ in vLLM 0.33"
     RESUME_GUARDED = "the resume check of vLLM 0.35"
+    MERGE_TIMED_FULLY = "the full timing of MERGE tactics"
+    BATCH_CHECKED = "the check that all ranks have a warm-up batch"
+    TUNER_VOTES = "the autotuner's own vote on cache hits"
 
 
 @dataclass(frozen=True)
@@ -213,5 +216,5 @@ HAZARDS = (
 NOT_COVERED = (
     "vLLM: unpaused-rpc and rpc-order under external or hybrid load balancing",
     "vLLM: elastic EP; fault tolerance; the Rust front end",
-    "TensorRT-LLM: the autotuner's warm-up",
+    "TensorRT-LLM: context parallelism without TP; PARALLEL runners not known to communicate",
 )

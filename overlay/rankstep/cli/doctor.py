@@ -9,13 +9,24 @@ import sys
 from dataclasses import asdict, replace
 from typing import Any
 
-from rankstep import __version__
+from rankstep import __version__, boot
 from rankstep.errors import ExitStatus
-from rankstep.exposure import Status, assess, find_package, find_trigger, plan_for_install
-from rankstep.fixes import FIXES
+from rankstep.exposure import (
+    Status,
+    assess,
+    assess_tuner,
+    find_package,
+    find_trigger,
+    plan_for_install,
+    plan_for_tuner,
+)
+from rankstep.fixes import ALL_FIXES
 from rankstep.hazards import HAZARDS, NOT_COVERED
 from rankstep.patching.fix import Need
+from rankstep.patching.plan import Decision
 from rankstep.patching.settings import Settings, read_settings
+from rankstep.patching.shapes import Source
+from rankstep.tuner_hazards import TUNER_HAZARDS
 
 SUMMARY = "Say which hazards this install has, and which fixes apply."
 FORMAT = 1
@@ -28,17 +39,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    report = _examine(read_settings(FIXES))
+    report = _examine(read_settings(ALL_FIXES))
     print(json.dumps(report, indent=2) if options.json else "\n".join(_lines(report)))
     return int(report["exit_status"])
 
 
+def _if_loaded(plan: list[Decision], loaded: bool) -> list[Decision]:
+    return [replace(d, apply=False, reason=_NO_HOOK) if d.apply and not loaded else d for d in plan]
+
+
 def _examine(settings: Settings) -> dict[str, Any]:
-    plan = plan_for_install(settings)
-    trigger = find_trigger()
-    if trigger is None:
-        plan = [replace(d, apply=False, reason=_NO_HOOK) if d.apply else d for d in plan]
-    exposures = assess(plan)
+    trigger, trtllm = find_trigger(), Source.installed("tensorrt_llm")
+    vllm_plan = _if_loaded(plan_for_install(settings), trigger is not None)
+    # TensorRT-LLM has no plugins, so only the hook reaches it.
+    tuner_plan = _if_loaded(plan_for_tuner(trtllm, settings), boot.is_installed())
+    plan = vllm_plan + tuner_plan
+    exposures = assess(vllm_plan) + assess_tuner(trtllm, tuner_plan)
     statuses = {exposure.status for exposure in exposures}
     exit_status = ExitStatus.HOLDS
     if Status.EXPOSED in statuses:
@@ -82,15 +98,15 @@ def _lines(report: dict[str, Any]) -> list[str]:
         f"TensorRT-LLM  {_describe(engines['tensorrt_llm'])}",
         "",
     ]
-    if engines["vllm"] is None:
+    if not any(engines.values()):
         lines += [
-            "This Python has no vLLM, so there is nothing to fix. Install rankstep into the",
-            "environment that runs your engines, on every node. It knows these hazards:",
-            *(f"  {h.id:<26}{h.releases}: {h.symptom}" for h in HAZARDS),
+            "This Python has no vLLM and no TensorRT-LLM, so there is nothing to fix. Install",
+            "rankstep where your engines run, on every node. It knows these hazards:",
+            *(f"  {h.id:<26}{h.releases}: {h.symptom}" for h in (*HAZARDS, *TUNER_HAZARDS)),
             "To see one hang and be cured without a GPU, run scripts/first-run in the checkout.",
         ]
     else:
-        lines.append("Hazards (MoE models with data parallelism)")
+        lines.append("Hazards (vLLM: MoE models with data parallelism; TensorRT-LLM: TP above 1)")
         for hazard in report["hazards"]:
             lines.append(f"  {hazard['id']:<26}{hazard['status']:<16}{hazard['reason']}")
             if hazard["status"] not in (Status.FIXED_UPSTREAM, Status.NOT_APPLICABLE):
@@ -99,8 +115,12 @@ def _lines(report: dict[str, Any]) -> list[str]:
         for fix in report["fixes"]:
             if fix["applies"]:
                 lines.append(f"  {fix['name']:<26}{'applies':<16}{fix['summary']}")
+            elif fix["need"] == Need.NOT_ENABLED:
+                lines.append(f"  {fix['name']:<26}{'opt-in':<16}{fix['summary']}")
             elif fix["need"] not in (Need.FIXED_UPSTREAM, Need.NOT_APPLICABLE):
                 lines.append(f"  {fix['name']:<26}{'left out':<16}{fix['reason']}")
+    if engines["tensorrt_llm"]:
+        lines += ["", "The TensorRT-LLM fixes have run on CPUs only, never inside a real engine."]
     return [*lines, "", "Neither checked nor cured", *(f"  {gap}" for gap in NOT_COVERED)]
 
 

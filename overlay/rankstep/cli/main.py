@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(
         prog="rankstep",
-        description="Find, cure and stress-test distributed deadlocks in an installed vLLM.",
+        description="Find, cure and stress-test distributed deadlocks in vLLM and TensorRT-LLM.",
         epilog="Exit status: 0 holds; 1 a hang, a violation or an exposure; "
         "2 bad usage or environment; 3 inconclusive.",
     )
@@ -31,7 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     doctor.configure(commands.add_parser("doctor", help=doctor.SUMMARY, description=doctor.SUMMARY))
     stress.configure(commands.add_parser("stress", help=stress.SUMMARY, description=stress.SUMMARY))
     try:
-        options = parser.parse_args(argv)
+        words = list(sys.argv[1:] if argv is None else argv)
+        end = words.index("--") if "--" in words and words[0] == "stress" else len(words)
+        options = parser.parse_args(words[:end])
+        options.engine_words = words[end + 1 :]
         status: int = options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:

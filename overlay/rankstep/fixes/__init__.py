@@ -1,5 +1,9 @@
 """Every fix, each after those that it needs. A later one's wrapper lies outside an earlier's."""
 
+from rankstep.fixes.trtllm.full_timing import FULL_TIMING
+from rankstep.fixes.trtllm.tuner_vote import DEFERRED_SYNC, LOCKSTEP, TUNER_VOTE
+from rankstep.fixes.trtllm.warmup_meetings import SAME_BATCH, WARMUP_MEETINGS
+from rankstep.fixes.trtllm.watchdog import WATCHDOG, WATCHDOG_ABORT
 from rankstep.fixes.vllm.agree import AGREE
 from rankstep.fixes.vllm.announce import ANNOUNCE
 from rankstep.fixes.vllm.device_idle import DEVICE_IDLE
@@ -15,6 +19,7 @@ from rankstep.fixes.vllm.take_turns import TAKE_TURNS
 from rankstep.fixes.vllm.tickets import TICKETS
 from rankstep.fixes.vllm.turns.hold import HOLD
 
+# vLLM's.
 FIXES = (
     AGREE,
     ROLL_CALL,
@@ -31,3 +36,14 @@ FIXES = (
     HOLD,
     REPORT_DEATH,
 )
+TRTLLM_FIXES = (
+    TUNER_VOTE,
+    LOCKSTEP,
+    FULL_TIMING,
+    WARMUP_MEETINGS,
+    SAME_BATCH,
+    DEFERRED_SYNC,
+    WATCHDOG,
+    WATCHDOG_ABORT,
+)
+ALL_FIXES = (*FIXES, *TRTLLM_FIXES)

@@ -16,6 +16,7 @@ class Need(str, Enum):
     NEEDED = "needed"
     FIXED_UPSTREAM = "fixed-upstream"
     NOT_APPLICABLE = "not-applicable"
+    NOT_ENABLED = "not-enabled"
     UNSUPPORTED = "unsupported"
     UNKNOWN = "unknown"
 
@@ -48,3 +49,7 @@ class Fix:
     judge: Callable[[Source], Finding]
     # Fixes that must be in force too, wherever this vLLM needs them.
     needs: tuple[str, ...] = ()
+    # Where else upstream has kept the code that it wraps.
+    other_modules: tuple[str, ...] = ()
+    # Applied only if RANKSTEP_ENABLE names it.
+    opt_in: bool = False

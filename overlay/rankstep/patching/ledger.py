@@ -69,4 +69,6 @@ def say(message: str) -> None:
         sys.stderr.write(f"rankstep[{os.getpid()}]: {message}\n")
 
 
+# vLLM's.
 LEDGER = Ledger()
+TRTLLM_LEDGER = Ledger()

@@ -19,7 +19,8 @@ class Decision:
 
     @property
     def leaves_gap(self) -> bool:
-        return not self.apply and self.need not in (Need.FIXED_UPSTREAM, Need.NOT_APPLICABLE)
+        harmless = (Need.FIXED_UPSTREAM, Need.NOT_APPLICABLE, Need.NOT_ENABLED)
+        return not self.apply and self.need not in harmless
 
 
 def make_plan(fixes: Sequence[Fix], source: Source, settings: Settings) -> list[Decision]:
@@ -41,6 +42,8 @@ def _judge(fix: Fix, source: Source) -> Finding:
 
 def _decide(fix: Fix, finding: Finding, settings: Settings) -> Decision:
     need, reason = finding.need, finding.reason
+    if fix.opt_in and fix.name not in settings.enable:
+        return Decision(fix, Need.NOT_ENABLED, False, f"opt-in: RANKSTEP_ENABLE={fix.name}")
     forced = need is Need.UNKNOWN and settings.mode is Mode.FORCE
     if need is Need.UNKNOWN and not forced:
         return Decision(fix, need, False, f"{reason}; RANKSTEP=force would patch it anyway")

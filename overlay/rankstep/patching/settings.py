@@ -11,6 +11,7 @@ from enum import Enum
 from rankstep.errors import UsageError
 from rankstep.hazards import HAZARDS
 from rankstep.patching.fix import Fix
+from rankstep.tuner_hazards import TUNER_HAZARDS
 
 
 class Mode(str, Enum):
@@ -26,6 +27,7 @@ class Mode(str, Enum):
 
 
 DEFAULT_PEER_TIMEOUT = 240.0
+DEFAULT_WATCHDOG_SECONDS = 240.0
 MAX_PEER_TIMEOUT = 24 * 3600
 
 
@@ -34,6 +36,7 @@ class Settings:
     mode: Mode = Mode.ON
     skip: frozenset[str] = frozenset()
     peer_timeout: float = DEFAULT_PEER_TIMEOUT
+    enable: frozenset[str] = frozenset()
 
 
 def read_settings(fixes: Sequence[Fix], environ: Mapping[str, str] = os.environ) -> Settings:
@@ -41,13 +44,28 @@ def read_settings(fixes: Sequence[Fix], environ: Mapping[str, str] = os.environ)
     # The kill switch has to work even beside a bad RANKSTEP_SKIP.
     if mode is Mode.OFF:
         return Settings(mode)
-    return Settings(mode, _read_skip(fixes, environ), read_peer_timeout(environ))
+    read_watchdog_seconds(environ)
+    enable = _read_enable(fixes, environ)
+    chosen = [fix for fix in fixes if not fix.opt_in or fix.name in enable]
+    return Settings(mode, _read_skip(fixes, chosen, environ), read_peer_timeout(environ), enable)
 
 
 def read_peer_timeout(environ: Mapping[str, str] = os.environ) -> float:
-    variable, value = _read("RANKSTEP_PEER_TIMEOUT", environ)
+    return _read_seconds("RANKSTEP_PEER_TIMEOUT", DEFAULT_PEER_TIMEOUT, environ)
+
+
+def read_watchdog_seconds(environ: Mapping[str, str] = os.environ) -> float:
+    return _read_seconds("RANKSTEP_WATCHDOG", DEFAULT_WATCHDOG_SECONDS, environ)
+
+
+def read_words(variable: str, environ: Mapping[str, str] = os.environ) -> list[str]:
+    return _read(variable, environ)[1].lower().replace(",", " ").split()
+
+
+def _read_seconds(name: str, default: float, environ: Mapping[str, str]) -> float:
+    variable, value = _read(name, environ)
     with contextlib.suppress(ValueError):
-        if 0 < (seconds := float(value or DEFAULT_PEER_TIMEOUT)) <= MAX_PEER_TIMEOUT:
+        if 0 < (seconds := float(value or default)) <= MAX_PEER_TIMEOUT:
             return seconds
     raise UsageError(
         f"{variable}={value!r} is not a number of seconds above 0 and up to {MAX_PEER_TIMEOUT}"
@@ -63,19 +81,29 @@ def read_mode(environ: Mapping[str, str] = os.environ) -> Mode:
         raise UsageError(f"{variable}={value!r} is not a mode; use one of {modes}") from None
 
 
-def _read_skip(fixes: Sequence[Fix], environ: Mapping[str, str]) -> frozenset[str]:
-    variable, value = _read("RANKSTEP_SKIP", environ)
+def _read_enable(fixes: Sequence[Fix], environ: Mapping[str, str]) -> frozenset[str]:
+    words, known = read_words("RANKSTEP_ENABLE", environ), [f.name for f in fixes if f.opt_in]
+    if unknown := [word for word in words if word not in known]:
+        variable = _read("RANKSTEP_ENABLE", environ)[0]
+        raise UsageError(f"{variable} names {unknown[0]!r}; use any of {', '.join(known)}")
+    return frozenset(words)
+
+
+def _read_skip(
+    fixes: Sequence[Fix], chosen: Sequence[Fix], environ: Mapping[str, str]
+) -> frozenset[str]:
+    variable = _read("RANKSTEP_SKIP", environ)[0]
     meanings = {fix.name: (fix.name,) for fix in fixes} | {
-        hazard.id: _with_dependents(hazard.fixes, fixes) for hazard in HAZARDS
+        hazard.id: _with_dependents(hazard.fixes, chosen) for hazard in (*HAZARDS, *TUNER_HAZARDS)
     }
     skip: set[str] = set()
-    for word in value.lower().replace(",", " ").split():
+    for word in read_words("RANKSTEP_SKIP", environ):
         if word not in meanings:
             raise UsageError(f"{variable} names {word!r}; use any of {', '.join(meanings)}")
         skip.update(meanings[word])
-    for fix in fixes:
+    for fix in chosen:
         if fix.name not in skip and (lost := sorted(skip.intersection(fix.needs))):
-            rest = [name for name in _with_dependents(skip, fixes) if name not in skip]
+            rest = [name for name in _with_dependents(skip, chosen) if name not in skip]
             raise UsageError(
                 f"{variable} leaves out {lost[0]}, which {fix.name} needs; "
                 f"keep it, or skip {', '.join(rest)} too"

@@ -36,6 +36,12 @@ class Source:
     def defines(self, function: str) -> bool:
         return self._find(function) is not None
 
+    def parameters_of(self, function: str) -> list[str] | None:
+        node = self._find(function)
+        if not isinstance(node, _FUNCTIONS):
+            return None
+        return [parameter.arg for parameter in (*node.args.posonlyargs, *node.args.args)]
+
     def code_of(self, function: str) -> str:
         """Its statements in a standard spelling, without comments or docstring."""
         body = getattr(self._find(function), "body", [])

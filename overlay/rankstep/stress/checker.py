@@ -10,6 +10,7 @@ from rankstep.stress import model
 from rankstep.stress.history import Event, read_events
 from rankstep.stress.layout import Layout
 from rankstep.stress.promises import PAUSES, Promises
+from rankstep.stress.trtllm.checker import TunerChecker
 from rankstep.stress.verdict import Result, Verdict
 from rankstep.stress.weights import Weights
 
@@ -210,7 +211,9 @@ class Checker:
 
 
 def check_history(path: Path) -> Result:
-    checker = Checker()
+    checker: Checker | TunerChecker = Checker()
     for event in read_events(path):
+        if event["kind"] == "begin" and event.get("target") == "trtllm":
+            checker = TunerChecker(event)
         checker.feed(event)
     return checker.result()

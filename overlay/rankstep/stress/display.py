@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich import box
@@ -15,7 +15,7 @@ from rich.text import Text
 
 from rankstep.stress.layout import Layout
 from rankstep.stress.options import OVERLAY
-from rankstep.stress.run_folder import EVIDENCE, RunFolder
+from rankstep.stress.run_folder import RunFolder
 from rankstep.stress.verdict import Result, Verdict
 
 _PLAIN_LINE_SECONDS = 10
@@ -24,6 +24,18 @@ _STYLES = {
     Verdict.HANG: "bold red",
     Verdict.VIOLATION: "bold red",
     Verdict.INCONCLUSIVE: "yellow",
+}
+_Columns = dict[str, Callable[[Result], object]]
+_VLLM_COLUMNS: _Columns = {
+    "cycles": lambda result: result.cycles,
+    "races": lambda result: sum(result.races.values()),
+    "requests": lambda result: sum(result.requests.values()),
+    "tokens": lambda result: result.tokens_checked,
+}
+_TUNER_COLUMNS: _Columns = {
+    "cycles": lambda result: result.cycles,
+    "ran on": lambda result: result.tested,
+    "": lambda result: result.outcome,
 }
 
 
@@ -37,7 +49,10 @@ class Display:
         self._printed_at = 0.0
 
     def starting(self, arm: str, layout: Layout, vllm: object) -> None:
-        self._show(arm, f"starting vLLM {vllm} on the CPU ({layout})", 0, None)
+        self.launching(arm, f"vLLM {vllm} on the CPU ({layout})")
+
+    def launching(self, arm: str, what: str) -> None:
+        self._show(arm, f"starting {what}", 0, None)
 
     def running(self, arm: str, scenario: str, cycles: int, planned: int | None) -> None:
         total = f" of {planned}" if planned else ""
@@ -46,7 +61,9 @@ class Display:
     def finished(self, result: Result) -> None:
         failed = result.verdict is Verdict.HANG
         when = f"in cycle {result.cycles + 1}" if failed else f"after {result.cycles} cycles"
+        when = f"({result.outcome})" if result.outcome else when
         headline = f"{result.arm} {result.scenario}: {result.verdict.value} {when}"
+        headline += f" [{result.tested}]" if result.tested else ""
         self._progress.console.print(Text(headline, _STYLES[result.verdict]))
         for finding in result.findings:
             self._progress.console.print(Text(f"    {finding}"))
@@ -82,26 +99,31 @@ def print_results(folder: RunFolder) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("scenario", "arm", "verdict"):
         table.add_column(heading, no_wrap=True)
-    for heading in ("cycles", "races", "requests", "tokens"):
-        table.add_column(heading, justify="right")
+    columns = _TUNER_COLUMNS if folder.options.target == "trtllm" else _VLLM_COLUMNS
+    for heading in columns:
+        table.add_column(heading, justify="right", no_wrap=True)
     order = folder.options.scenarios
     for result in sorted(folder.results, key=lambda result: order.index(result.scenario)):
-        counts = (sum(result.races.values()), sum(result.requests.values()), result.tokens_checked)
+        cells = [Text(str(cell(result))) for cell in columns.values()]
         verdict = Text(result.verdict.value, _STYLES[result.verdict])
-        table.add_row(result.scenario, result.arm, verdict, *map(str, (result.cycles, *counts)))
-    console = Console()
+        table.add_row(result.scenario, result.arm, verdict, *cells)
+    # A narrow terminal wraps a line; it must not cut off what a result was measured on.
+    console = Console(width=200)
     console.print(table)
     lines = [
         f"{result.arm} {result.scenario}: {'; '.join(result.findings[: folder.options.dp + 1])}"
+        + (f" [{result.tested}]" if result.tested else "")
         for result in folder.results
         if result.findings
     ]
     lines += [f"Replay: {result.replay}" for result in folder.results if result.replay]
     layouts = "; ".join(dict.fromkeys(result.layout for result in folder.results))
-    lines.append(f"Ran: vLLM {folder.environment['vllm']} ({layouts}); {EVIDENCE}")
-    if overlay := [result for result in folder.results if result.arm == OVERLAY]:
+    lines.append(f"Ran: {folder.tested} ({layouts}); {folder.evidence}")
+    overlay = [result for result in folder.results if result.arm == OVERLAY]
+    if overlay and (overlay[0].fixes or not folder.options.model):
         fixes = ", ".join(overlay[0].fixes) or "none; `rankstep doctor` says why"
         lines.append(f"Fixes active in the overlay: {fixes}")
-    lines += [f"Run folder: {folder.path}", f"Result: {folder.conclusion}"]
+    tested = f" [{folder.tested}]" if folder.options.target == "trtllm" else ""
+    lines += [f"Run folder: {folder.path}", f"Result: {folder.conclusion}{tested}"]
     for line in lines:
         console.print(Text(line), soft_wrap=True)

@@ -28,6 +28,10 @@ class Options:
     # The steps that `explore` repeats instead of drawing its own.
     plan: str | None = None
     shrink_trials: int = DEFAULT_SHRINK_TRIALS
+    target: str = "vllm"
+    model: str | None = None
+    # The seconds after which a real engine counts as hung. None leaves that to the target.
+    timeout: float | None = None
 
 
 def replay_command(scenario: str, arm: str, options: Options) -> str:

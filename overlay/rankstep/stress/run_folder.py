@@ -26,19 +26,22 @@ EVIDENCE = (
 
 
 class RunFolder:
-    def __init__(self, path: Path | None, options: Options) -> None:
-        self.options = options
+    def __init__(
+        self, path: Path | None, options: Options, tested: str = "", evidence: str = EVIDENCE
+    ) -> None:
+        self.options, self.evidence = options, evidence
         self.results: list[Result] = []
         self.exit_status: ExitStatus | None = None
         self.conclusion = "still running, or killed"
         self._started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-        packages = {name: find_package(name) for name in ("vllm", "torch")}
+        packages = {name: find_package(name) for name in ("vllm", "tensorrt_llm", "torch")}
         self.environment = {
             "rankstep": __version__,
             **{name: package and package.version for name, package in packages.items()},
             "python": platform.python_version(),
             "cpus": len(os.sched_getaffinity(0)),
         }
+        self.tested = tested or f"vLLM {self.environment['vllm']}"
         try:
             self.path = _claim(path)
             self.save()
@@ -76,7 +79,8 @@ class RunFolder:
             "folder": str(self.path),
             "started": self._started,
             "environment": self.environment,
-            "evidence": EVIDENCE,
+            "tested": self.tested,
+            "evidence": self.evidence,
             "options": asdict(self.options),
             "results": [asdict(result) for result in self.results],
             "conclusion": self.conclusion,

@@ -6,6 +6,7 @@ import itertools
 import signal
 import time
 from collections import defaultdict
+from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -31,18 +32,25 @@ _CYCLES_PER_TRIAL = 5
 
 
 def run_stress(options: Options, folder: RunFolder, display: Display) -> ExitStatus:
+    return run_arms(
+        folder, lambda arm: _run_arm(arm, folder, display), _known_to_fail_on_stock(options)
+    )
+
+
+def run_arms(
+    folder: RunFolder, run_arm: Callable[[str], None], known_to_fail: Collection[str]
+) -> ExitStatus:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        for arm in options.arms:
-            _run_arm(arm, folder, display)
+        for arm in folder.options.arms:
+            run_arm(arm)
     except KeyboardInterrupt:
         return folder.finish(ExitStatus.INTERRUPTED, "interrupted")
     except UsageError as error:
         return folder.finish(ExitStatus.BAD_USAGE, str(error))
     finally:
         signal.signal(signal.SIGTERM, previous)
-    compare = len(options.arms) > 1
-    known_to_fail = _known_to_fail_on_stock(options)
+    compare = len(folder.options.arms) > 1
     return folder.finish(*conclude(folder.results, compare=compare, known_to_fail=known_to_fail))
 
 

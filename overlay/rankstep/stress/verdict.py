@@ -38,6 +38,11 @@ class Result:
     control_calls: int = 0
     # For a failed `explore`: the command that repeats the fewest steps found to fail.
     replay: str | None = None
+    # What ran in the place of the engine, or its version.
+    tested: str = ""
+    # How a scenario held, if not by passing: a named error, or the watchdog's report.
+    outcome: str = ""
+    tactics_checked: int = 0
 
 
 def conclude(

@@ -25,19 +25,22 @@ BLOCK_SIZE = 16
 _PLATFORM_PLUGIN = "rankstep_cpu"
 # These describe some other group, or would hide the log or the platform plugin.
 _FOREIGN_PREFIXES = ("VLLM_DP_", "VLLM_ELASTIC_EP_", "VLLM_PORT", "VLLM_LOGGING_", "PYTHONSAFEPATH")
-_FIXED = {
-    "CUDA_VISIBLE_DEVICES": "",
+OFFLINE = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
-    # Below the silence that counts as a hang.
-    "RANKSTEP_PEER_TIMEOUT": "4",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # torch's TCPStore looks up the name of every peer. This keeps glibc from asking DNS.
     "RES_OPTIONS": "attempts:0",
+}
+_FIXED = {
+    **OFFLINE,
+    "CUDA_VISIBLE_DEVICES": "",
+    # Below the silence that counts as a hang.
+    "RANKSTEP_PEER_TIMEOUT": "4",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_COLOR": "0",
     "VLLM_LOOPBACK_IP": "127.0.0.1",

@@ -11,12 +11,16 @@ from rankstep.stress.layout import Layout
 
 
 def start_ray(layout: Layout) -> None:
+    start_local_ray(layout.dp, layout.dp * layout.tp)
+
+
+def start_local_ray(cpus: int, devices: int = 1) -> None:
     # Ray's sockets need a short absolute path. This one leads to the scratch folder.
     scratch = f"/proc/{os.getpid()}/cwd"
     ray.init(
         address="local",
-        num_cpus=layout.dp,
-        resources={RAY_DEVICE: layout.dp * layout.tp},
+        num_cpus=cpus,
+        resources={RAY_DEVICE: devices},
         include_dashboard=False,
         object_store_memory=100 * 2**20,
         _node_ip_address="127.0.0.1",

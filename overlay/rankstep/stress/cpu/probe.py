@@ -36,10 +36,14 @@ def install(scratch: Path) -> None:
         draft.write_text(json.dumps(ledger))
         draft.replace(draft.with_suffix(".ledger"))
 
+    answer_with_stacks(scratch)
+    signal.signal(_LEDGER_SIGNAL, write_ledger)
+
+
+def answer_with_stacks(scratch: Path) -> None:
     # faulthandler answers even when the main thread is blocked in a collective.
     stacks = os.open(scratch / f"{os.getpid()}.stacks", os.O_WRONLY | os.O_CREAT, 0o600)
     faulthandler.register(_STACKS_SIGNAL, stacks, all_threads=True)
-    signal.signal(_LEDGER_SIGNAL, write_ledger)
 
 
 def introduce_worker(scratch: Path, rank: int) -> None:

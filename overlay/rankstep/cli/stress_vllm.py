@@ -1,0 +1,78 @@
+"""`rankstep stress` for vLLM on this machine's CPU."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from dataclasses import replace
+
+from rankstep.cli.stress_plan import Run, known_names, refuse_options, require_harness
+from rankstep.errors import UsageError
+from rankstep.exposure import Status, find_package, find_trigger, outside_installed, stock_statuses
+from rankstep.stress.controls import CONTROLS
+from rankstep.stress.layout import TOPOLOGIES
+from rankstep.stress.options import MAX_TP, OVERLAY, Options
+from rankstep.stress.plan import parse_plan, write_plan
+from rankstep.stress.scenarios import SCENARIOS
+from rankstep.stress.scenarios.scenario import Scenario
+
+LISTING = {
+    "scenarios": {name: scenario.summary for name, scenario in SCENARIOS.items()},
+    "controls": {name: control.summary for name, control in CONTROLS.items()},
+    "topologies": TOPOLOGIES,
+}
+
+
+def plan(arguments: argparse.Namespace, options: Options) -> Run:
+    refuse_options(arguments, ("source", "era", "model"), "is for --target trtllm")
+    if options.tp > MAX_TP:
+        raise UsageError(f"--tp must be from 1 to {MAX_TP} on the CPU cluster, not {options.tp}")
+    options = replace(
+        options,
+        scenarios=_chosen_scenarios(arguments),
+        plan=None if arguments.plan is None else write_plan(parse_plan(arguments.plan)),
+    )
+    _check_environment(options)
+
+    from rankstep.stress.run_folder import EVIDENCE
+    from rankstep.stress.runner import run_stress
+
+    return Run(options, "", EVIDENCE, lambda folder, display: run_stress(options, folder, display))
+
+
+def _chosen_scenarios(arguments: argparse.Namespace) -> tuple[str, ...]:
+    chosen = known_names(arguments.scenarios, SCENARIOS)
+    for name in chosen:
+        if misfit := _misfit(SCENARIOS[name], arguments.topology):
+            raise UsageError(f"{name} {misfit}")
+    fitting = [name for name, s in SCENARIOS.items() if not _misfit(s, arguments.topology)]
+    if arguments.all:
+        chosen += fitting
+    elif not chosen:
+        absent = (Status.FIXED_UPSTREAM, Status.NOT_APPLICABLE)
+        idle = {hazard for hazard, status in stock_statuses().items() if status in absent}
+        chosen = [name for name in fitting if SCENARIOS[name].by_default and name not in idle]
+    if arguments.plan is not None and "explore" not in chosen:
+        raise UsageError("--plan is for the scenario explore; name it too")
+    return tuple(dict.fromkeys(chosen))
+
+
+def _misfit(scenario: Scenario, topology: str | None) -> str | None:
+    if topology and topology not in scenario.topologies:
+        return f"does not run on --topology {topology}; use {', '.join(scenario.topologies)}"
+    if scenario.era and (finding := outside_installed(scenario.era)):
+        return f"checks a promise that this vLLM does not make: it {finding.reason}"
+    return None
+
+
+def _check_environment(options: Options) -> None:
+    require_harness()
+    if find_package("vllm") is None:
+        raise UsageError(
+            f"vLLM is not installed for {sys.executable}; install it, "
+            "or run scripts/first-run, which sets up its own"
+        )
+    if options.topology == "hybrid" and (options.dp < 4 or options.dp % 2):
+        raise UsageError(f"--topology hybrid needs an even --dp of 4 or more, not {options.dp}")
+    if OVERLAY in options.arms and find_trigger() is None:
+        raise UsageError("nothing would load the overlay in this Python; install rankstep with pip")

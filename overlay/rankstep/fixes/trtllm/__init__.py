@@ -1,0 +1,1 @@
+"""Fixes for the warm-up of TensorRT-LLM's autotuner."""

@@ -1,0 +1,102 @@
+"""Messages between two ranks, over the job's own MPI or torch store. No call here blocks.
+
+A collective would share a communicator with the model's own, could pair with one of those, and
+could not say who is missing.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections import Counter, defaultdict
+from typing import Any, Protocol
+
+# Above upstream's tags and below MPI's lowest limit. The group's size is added, because a reused
+# worker can meet the same peer in another group.
+_FIRST_TAG = 30_500
+
+
+class Mailbox(Protocol):
+    """What one rank sends to another arrives in order."""
+
+    any_thread: bool
+
+    def send(self, rank: int, data: bytes) -> None: ...
+
+    def receive(self, rank: int) -> bytes | None: ...
+
+    def has_delivered(self, rank: int) -> bool: ...
+
+
+class MpiMailbox:
+    def __init__(self, communicator: Any, group_size: int) -> None:
+        self._mpi = sys.modules["mpi4py.MPI"]
+        self._communicator = communicator
+        self._tag = _FIRST_TAG + group_size
+        # With their buffers, which have to outlive them.
+        self._sends: dict[int, list[tuple[Any, bytes]]] = defaultdict(list)
+        self._receives: dict[int, tuple[Any, bytearray]] = {}
+        self.any_thread = bool(self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE)
+
+    def send(self, rank: int, data: bytes) -> None:
+        self.has_delivered(rank)
+        self._sends[rank].append((self._communicator.Isend(data, rank, self._tag), data))
+
+    def receive(self, rank: int) -> bytes | None:
+        # A large message needs its sender's help, so even one that has begun is not waited for.
+        if rank not in self._receives:
+            status = self._mpi.Status()
+            if not (message := self._communicator.Improbe(rank, self._tag, status)):
+                return None
+            buffer = bytearray(status.Get_count(self._mpi.BYTE))
+            self._receives[rank] = message.Irecv(buffer), buffer
+        return bytes(self._receives.pop(rank)[1]) if self._receives[rank][0].Test() else None
+
+    def has_delivered(self, rank: int) -> bool:
+        sends = self._sends[rank]
+        while sends and sends[0][0].Test():
+            del sends[0]
+        return not sends
+
+
+class StoreMailbox:
+    any_thread = True
+
+    def __init__(self, store: Any, rank: int, group_size: int) -> None:
+        self._store, self._rank = store, rank
+        self._prefix = f"rankstep/tuning/{group_size}"
+        self._sent: Counter[int] = Counter()
+        self._received: Counter[int] = Counter()
+
+    def send(self, rank: int, data: bytes) -> None:
+        self._store.set(f"{self._prefix}/{self._rank}/{rank}/{self._sent[rank]}", data)
+        self._sent[rank] += 1
+
+    def receive(self, rank: int) -> bytes | None:
+        key = f"{self._prefix}/{rank}/{self._rank}/{self._received[rank]}"
+        if not self._store.check([key]):
+            return None
+        data = bytes(self._store.get(key))
+        self._store.delete_key(key)
+        self._received[rank] += 1
+        return data
+
+    def has_delivered(self, rank: int) -> bool:
+        return True
+
+
+def find_transport(dist: Any) -> Any:
+    """The communicator or process group behind upstream's `Distributed`; None if it is unknown."""
+    # By name: merely reading `dist.tp_comm` can be a collective.
+    kinds = {ancestor.__name__ for ancestor in type(dist).__mro__}
+    if "MPIDist" in kinds:
+        return importlib.import_module("tensorrt_llm._utils").mpi_comm()
+    return sys.modules["torch.distributed"].group.WORLD if "TorchDist" in kinds else None
+
+
+def open_mailbox(transport: Any, rank: int, group_size: int) -> Mailbox | None:
+    """None where the mapping numbers the ranks differently from the transport."""
+    if hasattr(transport, "Isend"):
+        return MpiMailbox(transport, group_size) if transport.Get_rank() == rank else None
+    store = sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
+    return StoreMailbox(store, rank, group_size) if transport.rank() == rank else None

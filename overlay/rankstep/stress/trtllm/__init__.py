@@ -1,0 +1,1 @@
+"""The TensorRT-LLM target: warm-ups of the autotuner on real ranks."""

@@ -1,0 +1,190 @@
+"""The warm-ups that the harness knows, and how each should end with the overlay."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from rankstep.stress.options import Options
+from rankstep.stress.trtllm.grid import Grid
+from rankstep.stress.trtllm.mix import draw_warm_up
+from rankstep.stress.trtllm.script import TACTICS, TOKENS, Op, WarmUp
+from rankstep.tuner_hazards import TUNER_HAZARDS
+
+Cycle = Callable[[random.Random], list[WarmUp]]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    summary: str
+    cycle: Cycle
+    # The facts in which the ranks must have differed, or a clean run is inconclusive.
+    races: tuple[str, ...] = ()
+    # It also holds if all ranks raise an error with these words, or if the watchdog says these.
+    error: str | None = None
+    report: tuple[str, ...] = ()
+    # Another outcome is not what the scenario is about.
+    must_say: str | None = None
+    grid: Grid = Grid()  # noqa: RUF009
+    default_cycles: int = 1
+    rank_without_overlay: int | None = None
+
+    def grid_for(self, options: Options) -> Grid:
+        launcher = options.topology or self.grid.launcher
+        more = self.grid.pp * self.grid.cp > 1
+        return replace(
+            self.grid, launcher=launcher, tp=max(self.grid.tp, 1 if more else options.tp)
+        )
+
+    def planned_cycles(self, options: Options) -> int | None:
+        if self.error or self.report:
+            return 1
+        return None if options.seconds else options.cycles or self.default_cycles
+
+
+def _once(*ops: Op, **how: bool) -> Cycle:
+    return lambda _: [WarmUp(ops, **how)]  # type: ignore[arg-type]
+
+
+def _row(name: str, cycle: Cycle, race: str, **how: object) -> Scenario:
+    [hazard] = [hazard for hazard in TUNER_HAZARDS if hazard.id == name]
+    return Scenario(name, hazard.symptom, cycle, (race,), **how)  # type: ignore[arg-type]
+
+
+_GEMM, _MOE = Op("gemm", "PARALLEL"), Op("moe", "BROADCAST")
+_ALL_REDUCE, _NORM = Op("allreduce", "MERGE"), Op("norm", "INDEPENDENT")
+_FIRST_ONLY, _ALL = (TOKENS, 0), (TOKENS,)
+_SYMMETRIC = (
+    _NORM,
+    replace(_GEMM, must_split=True),
+    _MOE,
+    _ALL_REDUCE,
+    Op("any-gemm", "INDEPENDENT", nested=Op("inner-gemm", "PARALLEL", must_split=True)),
+)
+_STAGED = (_NORM, _GEMM, _MOE, _ALL_REDUCE, Op("head", "PARALLEL", stage=1, must_split=True))
+
+
+def _symmetric(name: str, summary: str, grid: Grid, ops: tuple[Op, ...] = _SYMMETRIC) -> Scenario:
+    return Scenario(name, f"a cold start with each strategy, {summary}", _once(*ops), grid=grid)
+
+
+def _three_starts(_: random.Random) -> list[WarmUp]:
+    ops = (_NORM, _GEMM, _ALL_REDUCE)
+    grown = (_NORM, replace(_GEMM, tokens=(TOKENS, 2 * TOKENS)), _ALL_REDUCE)
+    return [
+        WarmUp(ops, uses_cache_file=True),
+        WarmUp(grown, uses_cache_file=True),
+        WarmUp(grown, uses_cache_file=True, all_cached=True),
+    ]
+
+
+_SCENARIOS = (
+    _symmetric("symmetric", "on two ranks", Grid()),
+    Scenario(
+        "independent-calls-differ",
+        "the ranks call an INDEPENDENT op unequally often",
+        _once(replace(_NORM, calls=(1, 3)), _GEMM),
+        ("calls",),
+    ),
+    Scenario(
+        "nested-brief-timing",
+        "one rank times an op briefly, and so makes fewer nested calls",
+        _once(Op("outer", "INDEPENDENT", extra_microseconds=(0, 1000), nested=_NORM), _GEMM),
+        ("calls",),
+    ),
+    _row("parallel-calls-differ", _once(replace(_GEMM, cached=_ALL, calls=(1, 3)), _MOE), "calls"),
+    _row(
+        "warmup-race",
+        _once(
+            replace(_GEMM, cached=_FIRST_ONLY, then_all_reduce=False),
+            replace(_NORM, cached=_FIRST_ONLY, then_all_reduce=False, compile_seconds=0.02),
+            must_leave_together=True,
+        ),
+        "hits",
+    ),
+    _row("parallel-one-hits", _once(replace(_GEMM, cached=_FIRST_ONLY)), "hits"),
+    _row("broadcast-root-hits", _once(replace(_MOE, cached=_FIRST_ONLY)), "hits"),
+    _row(
+        "parallel-tactics-fail",
+        _once(replace(_GEMM, tokens=(TOKENS, 2 * TOKENS), failing=((), tuple(range(TACTICS))))),
+        "failures",
+    ),
+    _row("merge-one-hits", _once(replace(_ALL_REDUCE, cached=_FIRST_ONLY)), "hits"),
+    _row("merge-bucket-cached", _once(replace(_ALL_REDUCE, cached=(16, 0))), "buckets"),
+    _row(
+        "merge-rank-key", _once(replace(_ALL_REDUCE, cached=_FIRST_ONLY, rank_in_key=True)), "hits"
+    ),
+    _row(
+        "merge-tactics-differ",
+        _once(replace(_ALL_REDUCE, cached=_ALL, stale=(False, True))),
+        "tactics",
+    ),
+    Scenario(
+        "merge-brief-timing",
+        "one rank measures a MERGE tactic at over a millisecond, and its peer below",
+        _once(replace(_ALL_REDUCE, extra_microseconds=(0, 1000))),
+    ),
+    _row("parallel-never-called", _once(replace(_GEMM, calls=(2, 0))), "calls"),
+    _row("parallel-in-broadcast", _once(replace(_MOE, nested=_GEMM)), "calls"),
+    Scenario(
+        "parallel-communicates",
+        "a PARALLEL op whose runner communicates, with the rank in its key",
+        _once(Op("megamoe", "PARALLEL", communicates=True, rank_in_key=True)),
+    ),
+    _row("warm-cache", _three_starts, "hits"),
+    Scenario(
+        "bare-autotune",
+        "hits differ in an autotune() block outside the engine's warm-up",
+        _once(*(replace(op, cached=_FIRST_ONLY) for op in (_GEMM, _ALL_REDUCE)), bare=True),
+        ("hits",),
+    ),
+    Scenario(
+        "random-mix",
+        "seeded warm-ups of random ops, caches, sizes, failures and call counts",
+        lambda rng: [draw_warm_up(rng)],
+        ("hits",),
+        default_cycles=40,
+    ),
+    _row(
+        "missing-batch",
+        lambda _: [WarmUp((_GEMM,), has_batch=(True, False))],
+        "batches",
+        error="got no warm-up batch",
+    ),
+    _row(
+        "merge-lists-differ",
+        _once(replace(_ALL_REDUCE, tokens=(TOKENS, 2 * TOKENS))),
+        "sizes",
+        error="profile lists differ",
+    ),
+    Scenario(
+        "merge-tactic-throws",
+        "a MERGE tactic raises on one rank; the watchdog has to name it",
+        _once(replace(_ALL_REDUCE, failing=((), (2,), ()))),
+        report=(
+            "op allreduce, profile ((16, 8),), tactic 2; missing there: rank 1",
+            "alone raised",
+        ),
+    ),
+    Scenario(
+        "rank-without-overlay",
+        "one rank has no rankstep; it has to be named, and all stay stock",
+        _once(*_SYMMETRIC),
+        must_say="rank 1 gave no sign of rankstep",
+        rank_without_overlay=1,
+    ),
+    _symmetric("symmetric-tp4", "on four ranks", Grid(tp=4)),
+    _symmetric("symmetric-pp", "on TP2 x PP2", Grid(pp=2), _STAGED),
+    _row(
+        "pp-cache-early",
+        # The miss makes one rank of the later stage take the earlier stage's entries for the gemm.
+        _once(replace(_NORM, cached=_FIRST_ONLY, stage=1), _GEMM),
+        "hits",
+        grid=Grid(pp=2),
+    ),
+    _symmetric("symmetric-cp", "on TP2 x CP2", Grid(cp=2)),
+    _symmetric("symmetric-torch", "on torch.distributed", Grid("torch")),
+)
+SCENARIOS = {scenario.name: scenario for scenario in _SCENARIOS}

@@ -1,0 +1,86 @@
+"""What the ranks do in one warm-up, and what each tactic costs.
+
+A rank is named by its place in its pipeline stage. A tuple gives a value for each place, and its
+last value serves the places beyond.
+"""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+from typing import TypeVar
+
+TACTICS = 6
+BUCKETS = (16, 32, 64, 128)
+TOKENS = 64
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    strategy: str
+    tokens: tuple[int, ...] = (TOKENS,)
+    calls: tuple[int, ...] = (2,)
+    # The cache holds the buckets up to this size beforehand: with a slow tactic where `stale`.
+    cached: tuple[int, ...] = (0,)
+    stale: tuple[bool, ...] = (False,)
+    # The tactics that raise.
+    failing: tuple[tuple[int, ...], ...] = ((),)
+    # Added to each tactic, which makes upstream time it once instead of twice.
+    extra_microseconds: tuple[int, ...] = (0,)
+    # Real time that a tactic's first run takes, as if to compile.
+    compile_seconds: float = 0.0
+    communicates: bool = False
+    rank_in_key: bool = False
+    # What its runner calls.
+    nested: Op | None = None
+    # Whether a collective of the model follows, in which early ranks wait.
+    then_all_reduce: bool = True
+    # Whether the checker demands that no rank times all tactics.
+    must_split: bool = False
+    # The only pipeline stage that has it.
+    stage: int | None = None
+
+    @property
+    def in_lockstep(self) -> bool:
+        return self.communicates or self.strategy == "MERGE"
+
+    def with_nested(self) -> list[Op]:
+        return [self, *self.nested.with_nested()] if self.nested else [self]
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    ops: tuple[Op, ...]
+    has_batch: tuple[bool, ...] = (True,)
+    uses_cache_file: bool = False
+    # Whether the checker demands that nothing is timed.
+    all_cached: bool = False
+    # Whether it is a bare `autotune()` block, as in AutoDeploy, instead of the engine's warm-up.
+    bare: bool = False
+    # Whether the checker demands that no rank leaves while a peer still tunes.
+    must_leave_together: bool = False
+
+    def all_ops(self) -> list[Op]:
+        return [op for outer in self.ops for op in outer.with_nested()]
+
+
+def at(values: tuple[_Value, ...], place: int) -> _Value:
+    return values[min(place, len(values) - 1)]
+
+
+def buckets_up_to(tokens: int) -> tuple[int, ...]:
+    return tuple(bucket for bucket in BUCKETS if bucket <= tokens)
+
+
+def bucket_of(tokens: int) -> int:
+    return buckets_up_to(tokens)[-1]
+
+
+def fastest(op: str, tokens: int) -> int:
+    return zlib.crc32(f"{op}/{tokens}".encode()) % TACTICS
+
+
+def microseconds(op: str, tokens: int, tactic: int) -> int:
+    return 60 * (1 + (tactic - fastest(op, tokens)) % TACTICS)

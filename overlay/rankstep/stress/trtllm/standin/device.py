@@ -1,0 +1,47 @@
+"""The CUDA calls of the autotuner, on a clock that runners advance by their tactic's cost.
+
+So the fastest tactic is known beforehand, however busy the machine is.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from rankstep.stress.trtllm.standin.absent import INERT
+
+# Whole numbers, so that equal costs give equal times.
+_microseconds = 0
+_INERT_CALLS = ("CUDAGraph", "current_stream", "graph", "stream", "synchronize", "empty_cache")
+
+
+class _Event:
+    def __init__(self, enable_timing: bool = False) -> None:
+        self._at = 0
+
+    def record(self) -> None:
+        self._at = _microseconds
+
+    def elapsed_time(self, later: _Event) -> float:
+        return (later._at - self._at) / 1000
+
+
+def replace_cuda() -> None:
+    replacements: dict[str, Any] = {
+        **dict.fromkeys(_INERT_CALLS, INERT),
+        "Event": _Event,
+        "get_device_name": lambda: "no GPU",
+        "get_device_capability": lambda: (0, 0),
+    }
+    vars(torch.cuda).update(replacements)
+    vars(torch.ops)["trtllm"] = INERT
+
+
+def spend(microseconds: int) -> None:
+    global _microseconds
+    if torch.cuda.Event is _Event:  # type: ignore[comparison-overlap]
+        _microseconds += microseconds
+    else:
+        # In clock cycles, of which a GPU has one or two thousand in a microsecond.
+        torch.cuda._sleep(1000 * microseconds)  # type: ignore[no-untyped-call]

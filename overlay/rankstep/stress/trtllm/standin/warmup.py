@@ -1,0 +1,41 @@
+"""A stand-in for the engine around TensorRT-LLM's `_run_autotuner_warmup`. Also a template."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tensorrt_llm._torch.autotuner import AutoTuner, autotune
+
+from rankstep.stress.trtllm.standin.eras import AUTUMN, ERA
+
+
+@dataclass
+class WarmUpHome:
+    mapping: Any
+    dist: Any
+    forward: Callable[[int], None]
+
+    def _create_warmup_request(self, free_tokens: int) -> int | None:
+        return free_tokens or None
+
+    def _run_autotuner_warmup(self, resource_manager: int) -> None:
+        tuner = AutoTuner.get()
+        tuner.setup_distributed_state(self.mapping, self.dist)
+        with autotune(cache_path=os.environ.get("TLLM_AUTOTUNER_CACHE_PATH")):
+            batch = self._create_warmup_request(resource_manager)
+            if ERA >= AUTUMN:
+                self._all_have_warmup_batch(batch)
+            if batch:
+                self.forward(batch)
+                tuner.cache_pp_recv()
+                tuner.cache_pp_send()
+                tuner.clean_pp_flag()
+
+    if ERA >= AUTUMN:
+
+        def _all_have_warmup_batch(self, batch: int | None) -> None:
+            if len(set(self.dist.tp_allgather(batch is None))) > 1:
+                raise RuntimeError("some ranks got no warm-up batch")
