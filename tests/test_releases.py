@@ -32,17 +32,13 @@ def test_every_release_has_its_shapes_recorded_and_gets_all_that_it_needs(source
 
 def test_catalogue_gives_the_ranges_that_the_code_and_the_matrix_show(sources):
     results = hazard_table.read_results()
-    on_stock = {release: arms["stock"] for release, arms in results.items() if "stock" in arms}
-    assert on_stock
+    on_stock = {release: results[release]["stock"] for release in releases.last_of_each_minor()}
     for hazard in HAZARDS:
         exposed = [name for name, source in sources.items() if not outside(hazard.era, source)]
         first, last = (releases.minor_of(exposed[index]) for index in (0, -1))
         assert hazard.releases == f"vLLM {first}-{last}"
         for release, stock in on_stock.items():
             verdicts = ("hang", "violation") if release in exposed else ("holds",)
-            # Its gate makes the wrong order likely, not certain; docs/hazards.md says so.
-            if hazard.id == "rpc-order":
-                verdicts += ("holds",)
             assert stock[hazard.id] in verdicts, (hazard.id, release)
 
 
