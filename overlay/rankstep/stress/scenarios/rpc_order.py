@@ -6,12 +6,24 @@ import asyncio
 import random
 
 from rankstep.stress.gates import delivery, process_held
-from rankstep.stress.group import Group
+from rankstep.stress.group import Group, eventually
 from rankstep.stress.scenarios.scenario import Scenario
 
 TWO_SERVERS_RPCS_AT_ONCE = "two-servers-rpcs-at-once"
 # More than a socket holds, so a stopped server keeps the end of the call from a stopped rank.
 _BALLAST = 600_000
+_START_SECONDS = 120
+
+
+async def _answers_alone(group: Group, other: int) -> None:
+    """The port answers as soon as one server is up, and the other may still be starting."""
+    async with process_held(group, "API server", other):
+        asking = asyncio.create_task(group.servers[0].is_paused())
+        for _ in range(_START_SECONDS):
+            if await eventually(asking.done, 1):
+                break
+            group.history.record("waiting")
+        await asking
 
 
 async def _cycle(group: Group, rng: random.Random) -> None:
@@ -19,6 +31,8 @@ async def _cycle(group: Group, rng: random.Random) -> None:
     first, second = rng.sample(group.pids("API server"), 2)
     # Not rank 0, whose process holds the group's store.
     [engine] = group.pids("engine", rng.randrange(1, group.dp))
+    for other in (first, second):
+        await _answers_alone(group, other)
     await group.pause("keep")
     async with process_held(group, "engine", engine) as release_engine:
         async with process_held(group, "API server", second):
