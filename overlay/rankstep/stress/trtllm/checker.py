@@ -110,7 +110,7 @@ class TunerChecker:
             )
         if named:
             return Verdict.HOLDS, "named error", [f"all ranks raised {named[0]}"]
-        return Verdict.HOLDS, "", said[:1] if expected else []
+        return Verdict.HOLDS, "", [line for line in said if expected and expected in line][:1]
 
     def _scripts(self) -> Iterator[WarmUp]:
         for cycle in itertools.count(1):

@@ -110,9 +110,11 @@ class Model:
 
     def note_run(self, op: Op, tokens: int, tactic: int) -> None:
         self.counts[op.name]["runs"] += 1
-        if op.name in self._choosing and (tokens, tactic) not in self._timed[op.name]:
+        if op.name in self._choosing:
+            for _ in range(0 if self._timed[op.name] else round(op.compile_seconds * 10)):
+                time.sleep(0.1)
+                self._record("waiting")
             self._timed[op.name].add((tokens, tactic))
-            time.sleep(op.compile_seconds)
 
     def record_results(self) -> None:
         ops = {

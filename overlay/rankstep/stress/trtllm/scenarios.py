@@ -25,7 +25,7 @@ class Scenario:
     # It also holds if all ranks raise an error with these words, or if the watchdog says these.
     error: str | None = None
     report: tuple[str, ...] = ()
-    # Another outcome is not what the scenario is about.
+    # What the overlay has to say, although the warm-up passes.
     must_say: str | None = None
     grid: Grid = Grid()  # noqa: RUF009
     default_cycles: int = 1
@@ -99,7 +99,7 @@ _SCENARIOS = (
         "warmup-race",
         _once(
             replace(_GEMM, cached=_FIRST_ONLY, then_all_reduce=False),
-            replace(_NORM, cached=_FIRST_ONLY, then_all_reduce=False, compile_seconds=0.02),
+            replace(_NORM, cached=_FIRST_ONLY, then_all_reduce=False, compile_seconds=0.3),
             must_leave_together=True,
         ),
         "hits",
@@ -139,6 +139,13 @@ _SCENARIOS = (
         "hits differ in an autotune() block outside the engine's warm-up",
         _once(*(replace(op, cached=_FIRST_ONLY) for op in (_GEMM, _ALL_REDUCE)), bare=True),
         ("hits",),
+    ),
+    Scenario(
+        "slow-tuning",
+        "one rank compiles for longer than the watchdog waits; it is reported, not killed",
+        _once(replace(_NORM, cached=_FIRST_ONLY, compile_seconds=5), _GEMM),
+        ("hits",),
+        must_say="watchdog: rank 1 has stood still",
     ),
     Scenario(
         "random-mix",

@@ -29,7 +29,7 @@ class Op:
     failing: tuple[tuple[int, ...], ...] = ((),)
     # Added to each tactic, which makes upstream time it once instead of twice.
     extra_microseconds: tuple[int, ...] = (0,)
-    # Real time that a tactic's first run takes, as if to compile.
+    # Real time that its first timed run takes, as if to compile.
     compile_seconds: float = 0.0
     communicates: bool = False
     rank_in_key: bool = False

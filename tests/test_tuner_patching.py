@@ -1,0 +1,153 @@
+"""What the overlay and `doctor` make of a TensorRT-LLM, here the stand-in."""
+
+import json
+
+import pytest
+
+import tuner_matrix
+from rankstep.errors import UsageError
+from rankstep.exposure import Status, assess_tuner, plan_for_tuner
+from rankstep.fixes import ALL_FIXES
+from rankstep.patching.settings import Mode, Settings, read_settings
+from rankstep.patching.shapes import Source
+from rankstep.stress.trtllm.scenarios import SCENARIOS
+from rankstep.stress.trtllm.standin.eras import ERAS
+from rankstep.stress.trtllm.standin.package import write_package
+from rankstep.tuner_hazards import TUNER_HAZARDS
+from support import MAIN, python_with, rankstep, run
+
+ALWAYS = {"tuner-vote", "lockstep", "warmup-meetings", "watchdog"}
+# Any use of CUDA, or of a communicator, fails.
+IMPORT = """
+import sys, torch
+class Untouchable:
+    def __getattr__(self, name): raise AssertionError(name)
+torch.cuda = Untouchable()
+from tensorrt_llm._torch import autotuner
+"""
+TUNE = """
+from rankstep.stress.trtllm.grid import Grid, Mapping
+from rankstep.stress.trtllm.model import Model
+from rankstep.stress.trtllm.script import Op, WarmUp, fastest
+from rankstep.stress.trtllm.standin.device import replace_cuda
+from tensorrt_llm._torch import autotuner
+import threading
+replace_cuda()
+class MPIDist:
+    def __getattr__(self, name): raise AssertionError(name)
+op, mapping = Op("gemm", "PARALLEL"), Mapping(Grid(tp={tp}), 0)
+model = Model(autotuner, None, mapping, None, WarmUp((op,)))
+model.tuner.setup_distributed_state(mapping, MPIDist())
+model.tuner.is_tuning_mode = {tuning}
+model.run(op, 64)
+print(model._picks(op).get("64") == fastest("gemm", 64), threading.active_count())
+assert "mpi4py" not in __import__("sys").modules
+"""
+
+
+def edited(tmp_path, old, new, file="_torch/autotuner.py"):
+    package = write_package(tmp_path, "may")
+    text = (package / file).read_text()
+    assert old in text
+    (package / file).write_text(text.replace(old, new))
+    return package
+
+
+@pytest.mark.parametrize(
+    ("era", "more"),
+    [("1.2", {"full-timing", "same-batch"}), ("may", {"same-batch"}), ("latest", set())],
+)
+def test_each_era_gets_what_it_lacks(era, more, tmp_path):
+    plan = plan_for_tuner(Source(write_package(tmp_path, era)), Settings())
+    assert {decision.fix.name for decision in plan if decision.apply} == ALWAYS | more
+    assert not [decision for decision in plan if decision.leaves_gap]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("def cache_pp_recv(", "def receive(", "cache_pp_recv is missing"),
+        ("    MERGE = ", "    VOTE = 9\n    MERGE = ", "strategies are others"),
+        ("self._maybe_sync_cache_data(strategy, custom_op)", "pass", "takes other steps"),
+        ("self._depth += 1", "self._dist.tp_barrier()", "_profile_runners communicates"),
+        ("class AutoTuner:", "class AutoTuner(", "cannot read _torch/autotuner.py"),
+    ],
+)
+def test_unknown_autotuner_gets_no_fix(old, new, words, tmp_path):
+    source = Source(edited(tmp_path, old, new))
+    plan = plan_for_tuner(source, Settings())
+    assert not [decision for decision in plan if decision.apply]
+    assert words in plan[0].reason
+    assert {exposure.status for exposure in assess_tuner(source, plan)} == {Status.UNKNOWN}
+
+
+def test_unknown_warm_up_keeps_the_vote(tmp_path):
+    file = "_torch/pyexecutor/model_engine.py"
+    package = edited(tmp_path, "_run_autotuner_warmup", "_tune", file)
+    plan = plan_for_tuner(Source(package), Settings())
+    assert {d.fix.name for d in plan if d.apply} == ALWAYS - {"warmup-meetings"}
+
+
+def test_patching_touches_no_cuda_and_says_one_line(tmp_path):
+    write_package(tmp_path, "may")
+    check = "assert autotuner.AutoTuner._instance is None\n"
+    check += "print(autotuner.AutoTuner.choose_one.rankstep_fixes)"
+    process = run(python_with(MAIN), "-c", IMPORT + check, PYTHONPATH=tmp_path)
+    assert process.stdout == "('tuner-vote',)\n", process.stderr
+    [line] = process.stderr.splitlines()
+    assert "TensorRT-LLM stand-in (may): tuner-vote, lockstep, " in line
+
+
+def test_unknown_code_is_named_and_strict_refuses_it(tmp_path):
+    edited(tmp_path, "self._depth += 1", "self._dist.tp_barrier()")
+    program = IMPORT + "assert not hasattr(autotuner.AutoTuner.choose_one, 'rankstep_fixes')"
+    for mode, status in (("on", 0), ("strict", 1)):
+        process = run(python_with(MAIN), "-c", program, PYTHONPATH=tmp_path, TLLM_RANKSTEP=mode)
+        assert process.returncode == status
+        assert "left out (unknown code: AutoTuner._profile_runners communicates" in process.stderr
+
+
+@pytest.mark.parametrize(("tp", "tuning"), [(1, True), (2, False)])
+def test_one_rank_and_inference_meet_no_peer_and_no_thread(tp, tuning, tmp_path):
+    write_package(tmp_path, "may")
+    process = run(python_with(MAIN), "-c", TUNE.format(tp=tp, tuning=tuning), PYTHONPATH=tmp_path)
+    assert (process.returncode, process.stdout) == (0, f"{tuning} 1\n"), process.stderr
+
+
+def test_doctor_does_not_import_it(tmp_path):
+    (write_package(tmp_path, "autumn") / "__init__.py").write_text("raise SystemExit('imported')")
+    process = rankstep("doctor", "--json", PYTHONPATH=tmp_path)
+    found = {hazard["id"]: hazard["status"] for hazard in json.loads(process.stdout)["hazards"]}
+    rows = ("parallel-one-hits", "missing-batch", "parallel-calls-differ", "merge-tactic-throws")
+    assert [found[row] for row in rows] == ["cured", "fixed-upstream", "not-applicable", "reported"]
+    assert process.returncode == 0
+    assert rankstep("doctor", PYTHONPATH=tmp_path, RANKSTEP_SKIP="lockstep").returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"RANKSTEP_ENABLE": "defered"}, "names 'defered'; use any of"),
+        ({"TLLM_RANKSTEP_WATCHDOG": "soon"}, "TLLM_RANKSTEP_WATCHDOG='soon' is not a number"),
+        (
+            {"RANKSTEP_ENABLE": "watchdog-abort", "RANKSTEP_SKIP": "watchdog"},
+            "watchdog-abort needs",
+        ),
+    ],
+)
+def test_bad_value_is_named(variables, message):
+    with pytest.raises(UsageError, match=message):
+        read_settings(ALL_FIXES, variables)
+
+
+@pytest.mark.parametrize("era", ERAS)
+def test_catalogue_and_docs_give_what_the_matrix_measured(era, tmp_path):
+    results = json.loads(tuner_matrix.RESULTS.read_text())
+    assert tuner_matrix.page_with_table(results) == tuner_matrix.PAGE.read_text()
+    source, stock = Source(write_package(tmp_path, era)), results[f"Stock {era}"][era]
+    exposures = assess_tuner(source, plan_for_tuner(source, Settings(Mode.OFF)))
+    exposed = {e.hazard.id for e in exposures if e.status is Status.EXPOSED}
+    assert exposed == {h.id for h in TUNER_HAZARDS if stock[h.id] in ("hang", "violation")}
+    for column in ("Overlay", "Deferred"):
+        assert set(results[column][era]) == set(SCENARIOS)
+        assert set(results[column][era].values()) == {"holds", "named error", "watchdog"}

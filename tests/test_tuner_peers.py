@@ -1,0 +1,75 @@
+"""Posts, meetings and the roll call, among threads that share a real torch store."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from torch.distributed import HashStore
+
+from rankstep.fixes.trtllm.tuning.mailbox import StoreMailbox
+from rankstep.fixes.trtllm.tuning.peers import Peers, RanksDiverged
+from rankstep.fixes.trtllm.tuning.stage import _call_roll
+
+
+def run_ranks(*programs):
+    store, size = HashStore(), len(programs)
+
+    def run(rank):
+        try:
+            return programs[rank](Peers(StoreMailbox(store, rank, size), rank, range(size)))
+        except RanksDiverged as error:
+            return error
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, range(size))), store
+
+
+def test_meeting_gives_all_ranks_the_same_and_leaves_no_key():
+    results, store = run_ranks(*[lambda peers: peers.meet("x", peers.rank * 2)] * 3)
+    assert results == [{0: 0, 1: 2, 2: 4}] * 3
+    assert store.num_keys() == 0
+
+
+def test_optional_meeting_gives_way():
+    early, late = run_ranks(
+        lambda peers: [peers.meet("extra", optional=True), peers.meet("end", "a")],
+        lambda peers: peers.meet("end", "b"),
+    )[0]
+    assert early == [{}, late]
+    assert late == {0: "a", 1: "b"}
+
+
+def test_ranks_at_different_meetings_all_raise():
+    errors, _ = run_ranks(lambda peers: peers.meet("op a"), lambda peers: peers.meet("op b"))
+    assert ["rank 0 is at op a; rank 1 is at op b" in str(error) for error in errors] == [True] * 2
+
+
+def test_failure_reaches_a_waiting_peer_and_the_next_epoch_is_clean():
+    def waits(peers):
+        with pytest.raises(RanksDiverged, match="rank 1 left the warm-up with MemoryError"):
+            peers.meet("end")
+        peers.new_epoch()
+        return peers.meet("start", 0)
+
+    def fails(peers):
+        peers.post_failure(MemoryError())
+        peers.new_epoch()
+        return peers.meet("start", 1)
+
+    assert run_ranks(waits, fails)[0] == [{0: 0, 1: 1}] * 2
+
+
+def test_rank_that_comes_too_late_to_the_roll_call_stays_stock_too(monkeypatch):
+    monkeypatch.setenv("RANKSTEP_PEER_TIMEOUT", "0.05")
+    gave_up = threading.Event()
+
+    def early(peers):
+        objection = _call_roll(peers)
+        gave_up.set()
+        return objection
+
+    def late(peers):
+        gave_up.wait()
+        return _call_roll(peers)
+
+    assert run_ranks(early, late)[0] == ["rank 1 gave no sign of rankstep in 0.05 s"] * 2
