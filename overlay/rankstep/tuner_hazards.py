@@ -133,7 +133,8 @@ TUNER_HAZARDS = (
     ),
     _hazard(
         "warm-cache",
-        "a second start hangs on the cache file that the first one wrote",
-        "a rank with more tokens than before misses, and its peers hit",
+        "a second start on the first one's cache file hangs, or takes a slow tactic",
+        "a rank with more tokens than before misses, and its peers do not time their shares",
+        _ALWAYS,
     ),
 )
