@@ -7,14 +7,17 @@ from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
 
+from rankstep import worker_calls
 from rankstep.errors import UsageError
 from rankstep.fixes import ALL_FIXES, FIXES, TRTLLM_FIXES
 from rankstep.patching.fix import Fix, Need
 from rankstep.patching.ledger import LEDGER, TRTLLM_LEDGER, Entry, Ledger, State, say
 from rankstep.patching.plan import Decision, make_plan
-from rankstep.patching.settings import Mode, read_mode, read_settings
+from rankstep.patching.settings import Mode, read_mode, read_record_folder, read_settings
 from rankstep.patching.shapes import Source
 from rankstep.patching.wrapping import CannotWrap, apply_fix, find_displacement
+from rankstep.recorder import trtllm as trtllm_recorder
+from rankstep.recorder import vllm as vllm_recorder
 
 _ENGINES = {
     "vllm": ("vLLM", FIXES, LEDGER),
@@ -35,6 +38,17 @@ def activate(module: ModuleType) -> None:
     for fix in fixes:
         if module.__name__ in (fix.module, *fix.other_modules) and ledger.is_wanted(fix.name):
             _apply(fix, module, ledger)
+    if ledger.mode is not Mode.OFF:
+        _add_instruments(module)
+
+
+def _add_instruments(module: ModuleType) -> None:
+    """They change no protocol, so they need no agreement, and `observe` has them too."""
+    if module.__name__ == worker_calls.MODULE:
+        worker_calls.install(module)
+    for recorder in (vllm_recorder, trtllm_recorder):
+        if module.__name__ in recorder.MODULES and (folder := read_record_folder()):
+            recorder.install(module, folder)
 
 
 def audit() -> None:

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 WATCHED_PREFIX = "vllm.v1.engine"
-_WATCHED = (
+WATCHED = (
     WATCHED_PREFIX,
+    "vllm.v1.worker.worker_base",
     "tensorrt_llm._torch.autotuner",
     "tensorrt_llm._torch.pyexecutor.model_engine",
     "tensorrt_llm._torch.pyexecutor.engine.runners.decoder.warmup",
@@ -47,7 +48,7 @@ class _Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if not name.startswith(_WATCHED) or name in self._asking:
+        if not name.startswith(WATCHED) or name in self._asking:
             return None
         self._asking.add(name)
         try:

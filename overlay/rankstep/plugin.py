@@ -11,7 +11,7 @@ def register() -> None:
     boot.install()
     # In name order, `core` comes before `core_client`, whose fix needs the one in `core`.
     for name in sorted(sys.modules):
-        if name.startswith(boot.WATCHED_PREFIX):
+        if name.startswith(boot.WATCHED):
             module = sys.modules[name]
             if not getattr(module.__spec__, "_initializing", False):
                 boot.notify(module)

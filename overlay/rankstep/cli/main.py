@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rankstep import __version__
-from rankstep.cli import doctor, stress
+from rankstep.cli import diagnose, doctor, report, stress
 from rankstep.errors import ExitStatus, UsageError
+
+_COMMANDS = {"doctor": doctor, "stress": stress, "diagnose": diagnose, "report": report}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,9 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         "2 bad usage or environment; 3 inconclusive.",
     )
     parser.add_argument("--version", action="version", version=f"rankstep {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{doctor,stress}")
-    doctor.configure(commands.add_parser("doctor", help=doctor.SUMMARY, description=doctor.SUMMARY))
-    stress.configure(commands.add_parser("stress", help=stress.SUMMARY, description=stress.SUMMARY))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        summary = command.SUMMARY
+        command.configure(commands.add_parser(name, help=summary, description=summary))
     try:
         words = list(sys.argv[1:] if argv is None else argv)
         end = words.index("--") if "--" in words and words[0] == "stress" else len(words)

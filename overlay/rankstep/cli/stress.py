@@ -73,6 +73,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--era", type=str.lower, choices=ERAS, help="trtllm: run the stand-in of this era")
     add("--model", metavar="NAME", help="start real engines; their arguments follow --")
     add("--timeout", type=duration, help="the time after which a real engine counts as hung")
+    add("--record", action="store_true", help="keep the ranks' records, and diagnose each hang")
     add("--out", type=Path, metavar="DIR", help="a new or empty folder (default: rankstep-runs/)")
     add("--json", action="store_true", help="print the results as JSON")
     parser.set_defaults(run=run)
@@ -105,6 +106,7 @@ def run(arguments: argparse.Namespace) -> int:
         shrink_trials=arguments.shrink,
         target=arguments.target,
         model=arguments.model,
+        record=arguments.record,
         timeout=arguments.timeout,
     )
     planned = target.plan(arguments, options)

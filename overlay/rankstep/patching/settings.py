@@ -7,6 +7,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
 
 from rankstep.errors import UsageError
 from rankstep.hazards import HAZARDS
@@ -56,6 +57,11 @@ def read_peer_timeout(environ: Mapping[str, str] = os.environ) -> float:
 
 def read_watchdog_seconds(environ: Mapping[str, str] = os.environ) -> float:
     return _read_seconds("RANKSTEP_WATCHDOG", DEFAULT_WATCHDOG_SECONDS, environ)
+
+
+def read_record_folder(environ: Mapping[str, str] = os.environ) -> Path | None:
+    value = _read("RANKSTEP_DIR", environ)[1]
+    return Path(os.path.abspath(os.path.expanduser(value))) if value else None
 
 
 def read_words(variable: str, environ: Mapping[str, str] = os.environ) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankstep.stress import model
+from rankstep.stress.arms import diagnosis_lines
 from rankstep.stress.history import Event, read_events
 from rankstep.stress.layout import Layout
 from rankstep.stress.promises import PAUSES, Promises
@@ -103,12 +104,13 @@ class Checker:
             fixes=sorted({fix for p in self.begin.get("processes", ()) for fix in p["fixes"]}),
             layout=str(Layout(**{k: v for k, v in self.begin.items() if k in _LAYOUT_KEYS})),
             control_calls=self._control_calls,
+            diagnosed=self.ending.get("diagnosis", {}).get("hazard"),
         )
 
     def _judge(self) -> tuple[Verdict, list[str]]:
         ending = self.ending.get("kind")
         if ending == "hang":
-            return Verdict.HANG, [*self.ending["waits"], *self._violations]
+            return Verdict.HANG, [*self.ending["waits"], *diagnosis_lines(self.ending), *self._violations]
         if ending == "died":
             return Verdict.VIOLATION, [f"the group died: {self.ending['error']}", *self._violations]
         if self._violations:

@@ -47,6 +47,10 @@ class HangWatch:
         self._since_any_event += seconds
 
     @property
+    def seconds_since_progress(self) -> float:
+        return self._since_progress
+
+    @property
     def spinning(self) -> bool:
         return self._dummy_batches > MAX_IDLE_DUMMY_BATCHES
 

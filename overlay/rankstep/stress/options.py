@@ -30,6 +30,8 @@ class Options:
     shrink_trials: int = DEFAULT_SHRINK_TRIALS
     target: str = "vllm"
     model: str | None = None
+    # Whether the ranks keep records, and `diagnose` is asked about a hang.
+    record: bool = False
     # The seconds after which a real engine counts as hung. None leaves that to the target.
     timeout: float | None = None
 

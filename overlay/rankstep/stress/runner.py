@@ -14,6 +14,7 @@ from typing import Any
 
 from rankstep.errors import ExitStatus, UsageError
 from rankstep.exposure import Status, stock_statuses
+from rankstep.stress.arms import RECORDS, await_diagnosis
 from rankstep.stress.checker import Checker
 from rankstep.stress.cpu.cluster import Cluster
 from rankstep.stress.display import Display
@@ -143,7 +144,11 @@ def _follow(
                 writer.record("died", error=f"the front end ended; {cluster.cause_of_death()}")
             elif watch.hung:
                 stacks = cluster.dump_stacks(checker.begin["processes"], path.parent / "stacks.txt")
-                writer.record("hang", waits=describe_waits(checker, stacks, watch.spinning))
+                waits = describe_waits(checker, stacks, watch.spinning)
+                records, more = cluster.log.with_name(RECORDS), {}
+                if options.record:
+                    more = await_diagnosis(records, watch.seconds_since_progress + 0.3)
+                writer.record("hang", waits=waits, **more)
             else:
                 scenario = SCENARIOS[checker.begin["scenario"]]
                 planned = scenario.planned_cycles(options)

@@ -43,6 +43,8 @@ class Result:
     # How a scenario held, if not by passing: a named error, or the watchdog's report.
     outcome: str = ""
     tactics_checked: int = 0
+    # The hazard that `diagnose` named, if the ranks kept records.
+    diagnosed: str | None = None
 
 
 def conclude(

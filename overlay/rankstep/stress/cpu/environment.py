@@ -8,9 +8,9 @@ import os
 from pathlib import Path
 
 from rankstep import boot
-from rankstep.patching.settings import read_mode
 from rankstep.stress import model
-from rankstep.stress.options import MAX_TP, OVERLAY, Options
+from rankstep.stress.arms import RECORDS, arm_variables
+from rankstep.stress.options import MAX_TP, Options
 
 ARCHITECTURE = "RankstepMoeForCausalLM"
 MODEL_FOLDER = "model"
@@ -56,8 +56,6 @@ def prepare(scratch: Path, arm: str, options: Options) -> dict[str, str]:
     """Fill `scratch`, the cluster's working directory, and return the cluster's environment."""
     _write_model(scratch / MODEL_FOLDER, options.dp)
     _write_platform_plugin(scratch)
-    mode = read_mode()
-    overlay_mode = mode.value if mode.applies_fixes else "on"
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN_PREFIXES)}
     if search_path := inherited.get("PYTHONPATH"):
         folders = search_path.split(os.pathsep)
@@ -66,7 +64,7 @@ def prepare(scratch: Path, arm: str, options: Options) -> dict[str, str]:
         **inherited,
         **_FIXED,
         **dict.fromkeys(("TMPDIR", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
-        "RANKSTEP": overlay_mode if arm == OVERLAY else "off",
+        **arm_variables(arm, scratch.parent / RECORDS if options.record else None),
         CONTROL_VARIABLE: arm,
         "VLLM_PLUGINS": _PLATFORM_PLUGIN + ("" if boot.is_installed() else ",rankstep"),
         "VLLM_WORKER_MULTIPROC_METHOD": options.start_method,

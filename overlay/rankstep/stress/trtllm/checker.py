@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from rankstep.stress.arms import diagnosis_lines
 from rankstep.stress.history import Event
 from rankstep.stress.trtllm import script
 from rankstep.stress.trtllm.grid import Grid, Mapping
@@ -80,6 +81,7 @@ class TunerChecker:
             tested=self.begin["tested"],
             outcome=outcome,
             tactics_checked=self._picks_checked,
+            diagnosed=self.ending.get("diagnosis", {}).get("hazard"),
         )
 
     def _judge(self) -> tuple[Verdict, str, list[str]]:
@@ -89,7 +91,8 @@ class TunerChecker:
         if scenario.report and all(words in "\n".join(said) for words in scenario.report):
             return Verdict.HOLDS, "watchdog", said
         if ending == "hang":
-            return Verdict.HANG, "", [*raised, *self.ending["waits"], *said, *self._violations]
+            waits = [*self.ending["waits"], *diagnosis_lines(self.ending)]
+            return Verdict.HANG, "", [*raised, *waits, *said, *self._violations]
         if ending == "died":
             return Verdict.VIOLATION, "", [f"a rank died: {self.ending['error']}", *raised]
         named = [e for e in self.errors.values() if scenario.error and scenario.error in e]

@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from rankstep.errors import UsageError
-from rankstep.patching.settings import read_mode
+from rankstep.stress.arms import RECORDS, arm_variables
 from rankstep.stress.cpu import probe
 from rankstep.stress.cpu.cluster import root_cause
 from rankstep.stress.cpu.environment import OFFLINE
-from rankstep.stress.options import OVERLAY
 from rankstep.stress.process_tree import ProcessTree
 from rankstep.stress.trtllm.grid import Grid
 from rankstep.stress.trtllm.subject import Subject
@@ -43,15 +42,9 @@ _FIXED = {
 }
 
 
-def arm_variables(arm: str) -> dict[str, str]:
-    mode = read_mode()
-    chosen = "off" if arm != OVERLAY else mode.value if mode.applies_fixes else "on"
-    return {"RANKSTEP": chosen, "TLLM_RANKSTEP": chosen}
-
-
 class Ranks:
     def __init__(
-        self, folder: Path, arm: str, subject: Subject, grid: Grid, without_overlay: int | None
+        self, folder: Path, arm: str, subject: Subject, grid: Grid, without_overlay: int | None, record: bool
     ) -> None:
         self.setup = grid, without_overlay
         self.log, self._scratch = folder / "ranks.log", folder / "scratch"
@@ -71,7 +64,8 @@ class Ranks:
             "log": str(self.log),
             "harness": os.getpid(),
         }
-        environment = {**os.environ, **_FIXED, **arm_variables(arm), "TMPDIR": str(self._scratch)}
+        environment = {**os.environ, **_FIXED, "TMPDIR": str(self._scratch)}
+        environment |= arm_variables(arm, folder / RECORDS if record else None)
         if search_path := environment.get("PYTHONPATH"):
             folders = search_path.split(os.pathsep)
             environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders))

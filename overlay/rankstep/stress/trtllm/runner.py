@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from rankstep.stress import history
+from rankstep.stress.arms import RECORDS, await_diagnosis
 from rankstep.stress.display import Display
 from rankstep.stress.options import OVERLAY
 from rankstep.stress.run_folder import RunFolder
@@ -42,7 +43,7 @@ def run_arm(arm: str, folder: RunFolder, display: Display, subject: Subject) -> 
     for setup, scenarios in by_setup.items():
         while scenarios:
             display.launching(arm, f"{subject.label} ({setup[0]})")
-            with closing(Ranks(arm_folder, arm, subject, *setup)) as ranks:
+            with closing(Ranks(arm_folder, arm, subject, *setup, folder.options.record)) as ranks:
                 ranks.wait_until_ready()
                 while scenarios and _run(scenarios.pop(0), arm, ranks, folder, display, subject):
                     pass
@@ -98,7 +99,9 @@ def _run(
             elif not alive:
                 writer.record("died", error=ranks.cause_of_death(), said=_said(ranks))
             elif quiet >= limit:
-                writer.record("hang", waits=_waits(checker, ranks, path), said=_said(ranks))
+                records = ranks.log.with_name(RECORDS)
+                more = await_diagnosis(records, quiet) if options.record else {}
+                writer.record("hang", waits=_waits(checker, ranks, path), said=_said(ranks), **more)
             display.running(arm, scenario.name, checker.cycles, planned)
             time.sleep(_POLL_SECONDS)
             quiet += _POLL_SECONDS

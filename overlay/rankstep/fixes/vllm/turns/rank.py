@@ -122,12 +122,15 @@ class Rank:
 
     @contextmanager
     def overriding(self, **methods: Callable[[], object]) -> Iterator[None]:
+        # The recorder's wrappers are on the instance too.
+        before = {name: vars(self.engine)[name] for name in methods if name in vars(self.engine)}
         vars(self.engine).update(methods)
         try:
             yield
         finally:
             for name in methods:
                 delattr(self.engine, name)
+            vars(self.engine).update(before)
 
     def _enter(self, name: str, flag: bool) -> Meeting:
         return Meeting(self.engine.dp_store, self.engine.dp_rank, self.size, name, flag)

@@ -1,0 +1,7 @@
+"""`rankstep report`."""
+
+SUMMARY = ""
+
+
+def configure(parser):
+    pass

@@ -1,0 +1,1 @@
+"""From the ranks' records to a verdict."""

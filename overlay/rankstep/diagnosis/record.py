@@ -1,0 +1,118 @@
+"""A record as the diagnosis uses it, and what a diagnosis consists of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from enum import Enum
+from typing import Any
+
+# In beats of half a second. A cycle of waits is certain; an idle peer may yet be woken.
+CYCLE_BEATS = 6
+PATIENT_BEATS = 13
+
+
+class Life(str, Enum):
+    LIVE = "live"
+    STOPPED = "stopped"
+    DEAD = "dead"
+    ENDED = "ended"
+    # On another machine, and not writing.
+    SILENT = "silent"
+
+
+class State(str, Enum):
+    IDLE = "idle"
+    RUNNING = "running"
+    PAUSED = "paused"
+    SLOW = "slow"
+    ENDED = "ended"
+    UNCLEAR = "unclear"
+    DEAD = "dead"
+    SPINNING = "spinning"
+    DEADLOCKED = "deadlocked"
+
+    @property
+    def is_hang(self) -> bool:
+        return self in (State.DEAD, State.SPINNING, State.DEADLOCKED)
+
+
+@dataclass(frozen=True)
+class View:
+    place: str
+    detail: str
+    moves: int
+    steps: int
+    still: int
+    barren: int
+    barren_steps: int
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Record:
+    engine: str
+    version: str
+    group: str
+    rank: int
+    size: int
+    host: str
+    machine: str
+    pid: int
+    process_start: str
+    started: float
+    mode: str | None
+    fixes: list[str]
+    beat: int
+    now: View
+    stall: View | None
+    events: list[dict[str, Any]]
+    stacks: str
+    ended: str
+    life: Life = Life.SILENT
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> Record:
+        """Raises KeyError or TypeError. Fields that a later version adds are left out."""
+        views = {name: data[name] and _build(View, data[name]) for name in ("now", "stall")}
+        record: Record = _build(cls, data | views | {"life": Life.SILENT})
+        if not (record.now and 0 <= record.rank < record.size <= 65536):
+            raise TypeError("rank")
+        return record
+
+    def fact(self, name: str) -> Any:
+        return self.now.facts.get(name)
+
+
+@dataclass(frozen=True)
+class Finding:
+    state: State
+    summary: str
+    hazard: str | None = None
+    # Who waits for whom.
+    waits: list[str] = field(default_factory=list)
+
+
+def _build(kind: Any, data: dict[str, Any]) -> Any:
+    for each in fields(kind):
+        plain = {"int": int, "str": str}.get(each.type)  # type: ignore[call-overload]
+        if plain and not isinstance(data[each.name], plain):
+            raise TypeError(each.name)
+    return kind(**{each.name: data[each.name] for each in fields(kind)})
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    words = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:8]]
+    single = len(runs) == 1 and runs[0][0] == runs[0][1]
+    return f"rank{'s' * (not single)} {', '.join(words)}{' and more' * (len(runs) > 8)}"
+
+
+def say_of(ranks: Iterable[int], one: str, several: str) -> str:
+    names = name_ranks(ranks)
+    return f"{names} {several if names.startswith('ranks') else one}"

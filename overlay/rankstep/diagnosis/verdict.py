@@ -1,0 +1,106 @@
+"""The verdict on one group of ranks, and what to do about it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from rankstep.diagnosis import trtllm, vllm_waits
+from rankstep.diagnosis.record import PATIENT_BEATS, Finding, Life, Record, State, say_of
+from rankstep.hazards import HAZARDS
+from rankstep.tuner_hazards import TUNER_HAZARDS
+
+ENGINES = {"vllm": vllm_waits, "trtllm": trtllm}
+_HAZARDS = {hazard.id: hazard for hazard in (*HAZARDS, *TUNER_HAZARDS)}
+# Where the overlay cannot cure it alone.
+_ADVICE = {
+    "one-by-one": "Send each pause and resume to all servers at once.",
+    "unpaused-rpc": "Or pause all servers before the RPC. One that is local and only slow will end.",
+    "silent-death": "The dead rank's log says why it died.",
+    "hidden-worker-error": "The worker's log has its error.",
+    "missing-batch": "Leave more memory for the KV cache.",
+    "merge-lists-differ": "Give all ranks the same number of warm-up tokens.",
+    "merge-tactic-throws": "Find out why that tactic fails on one rank.",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    records: list[Record]
+    finding: Finding
+    remedy: str
+
+    @property
+    def line(self) -> str:
+        finding = self.finding
+        unknown = "no known hazard" if finding.state.is_hang else ""
+        return ": ".join(filter(None, (finding.summary, finding.hazard or unknown)))
+
+
+def judge_group(records: list[Record]) -> Verdict:
+    finding = _judge(records)
+    return Verdict(records, finding, _remedy(finding, records))
+
+
+def describe(record: Record) -> str:
+    return str(ENGINES[record.engine].describe(record))
+
+
+def _judge(records: list[Record]) -> Finding:
+    judge = ENGINES[records[0].engine].judge
+    by_life = {life: [r.rank for r in records if r.life is life] for life in Life}
+    unheard = set(range(records[0].size)) - {record.rank for record in records}
+    if len(by_life[Life.LIVE]) == len(records):
+        finding: Finding = judge(records)
+        if unheard and not finding.state.is_hang:
+            absent = say_of(unheard, "has no record", "have no record")
+            return replace(finding, state=State.UNCLEAR, summary=f"{finding.summary}; {absent}")
+        return finding
+    if by_life[Life.STOPPED]:
+        return Finding(State.SLOW, say_of(by_life[Life.STOPPED], "is stopped", "are stopped"))
+    gone = by_life[Life.DEAD] + by_life[Life.ENDED]
+    if gone or not by_life[Life.LIVE]:
+        earlier: Finding = judge([replace(r, now=r.stall or r.now) for r in records])
+        if not earlier.state.is_hang and not by_life[Life.LIVE]:
+            earlier = judge(records)
+        if earlier.state.is_hang:
+            return replace(earlier, summary=f"when last heard, {earlier.summary}")
+    return _judge_loss(records, by_life)
+
+
+def _judge_loss(records: list[Record], by_life: dict[Life, list[int]]) -> Finding:
+    live = [record for record in records if record.life is Life.LIVE]
+    failed = [r for r in records if r.life is Life.ENDED and r.ended != "shut down"]
+    waited = max((record.now.still for record in live if record.now.place != "idle"), default=0)
+    if dead := by_life[Life.DEAD]:
+        summary = say_of(dead, "has died", "have died")
+    elif failed:
+        summary = f"rank {failed[0].rank} has ended with {failed[0].ended}"
+    elif waited >= PATIENT_BEATS:
+        ranks = by_life[Life.ENDED] + by_life[Life.SILENT]
+        summary = say_of(ranks, "is gone or frozen", "are gone or frozen") + ", and a peer waits"
+    elif silent := by_life[Life.SILENT]:
+        summary = say_of(silent, "is not writing", "are not writing")
+        return Finding(State.SLOW if waited else State.UNCLEAR, f"{summary}: stopped, or gone")
+    else:
+        return Finding(State.ENDED, say_of(by_life[Life.ENDED], "has shut down", "have shut down"))
+    in_call = any(_is_in_control_call(record) for record in records)
+    return Finding(State.DEAD, summary, "silent-death" if in_call else None)
+
+
+def _is_in_control_call(record: Record) -> bool:
+    stepping_to_pause = record.fact("paused") and record.now.place != "idle"
+    last = record.events[-1].get("what") if record.events else None
+    calling = record.now.place in ("rpc", "barrier") or last == "pause"
+    return record.engine == "vllm" and bool(calling or stepping_to_pause)
+
+
+def _remedy(finding: Finding, records: list[Record]) -> str:
+    if not finding.state.is_hang:
+        return ""
+    hazard = _HAZARDS.get(finding.hazard or "")
+    if hazard is None:
+        return "Restart the job, and keep this folder and the ranks' logs."
+    cured = all(set(hazard.fixes) & set(record.fixes) for record in records)
+    fixes = " and ".join(hazard.fixes)
+    cure = "Restart the job." if cured else f"Restart with RANKSTEP=on on all ranks, for {fixes}."
+    return f"{hazard.cause[0].upper()}{hazard.cause[1:]}. {cure} {_ADVICE.get(hazard.id, '')}".strip()

@@ -1,0 +1,86 @@
+"""Which hazard a vLLM hang is, from the ranks' states and their last control messages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankstep.diagnosis.record import Record
+
+_STEPPING = ("forward", "dummy", "vote")
+
+
+def name_spinning(records: list[Record]) -> str | None:
+    pausing = [record.fact("pausing") for record in records]
+    if any(pausing):
+        return _name_lone_pause(records) if not all(pausing) else None
+    pauses = [_last(record, "pause") for record in records]
+    kept = all((pause.get("mode"), pause.get("clear")) == ("keep", "True") for pause in pauses)
+    return "kept-request-stalls" if kept else None
+
+
+def name_deadlock(records: list[Record]) -> str | None:
+    places = {record.now.place for record in records}
+    if "barrier" in places:
+        return _name_lone_resume(records)
+    if any(record.fact("pausing") for record in records) and (name := _name_lone_pause(records)):
+        return name
+    if "rpc" in places and not any(record.fact("paused") for record in records):
+        return "unpaused-rpc"
+    if not records[0].fact("pauses_by_vote"):
+        return _name_before_votes(records)
+    if not places.intersection(_STEPPING) or "idle" not in places:
+        return None
+    if any(_in_last_pause(record, "abort") for record in records):
+        return "abort-while-paused"
+    idle = [record for record in records if record.now.place == "idle"]
+    return "request-races-resume" if any(_in_last_pause(r, "start wave") for r in idle) else None
+
+
+def _name_lone_resume(records: list[Record]) -> str | None:
+    inside = [record for record in records if record.now.place == "barrier"]
+    if any(not _last(record, "resume", "wake up").get("paused", True) for record in inside):
+        return "duplicate-resume"
+    for record in records:
+        if record not in inside and _last(record, "pause", "resume").get("what") == "resume":
+            return "resume-overlaps-pause" if record.fact("paused") else "duplicate-resume"
+    return "one-by-one" if records[0].fact("separate_servers") else None
+
+
+def _name_lone_pause(records: list[Record]) -> str | None:
+    again = any(record.fact("pausing") and record.fact("voted") for record in records)
+    uneven = len({record.fact("pauses") for record in records}) > 1
+    if records[0].fact("separate_servers") and uneven:
+        return "retried-pause" if again else "one-by-one"
+    return "overlapping-pause" if again else None
+
+
+def _name_before_votes(records: list[Record]) -> str | None:
+    for record in records:
+        if record.now.place not in _STEPPING:
+            resume, pause = _last(record, "resume"), _last(record, "pause")
+            at_once = record.fact("paused") and resume and resume["step"] == pause.get("step")
+            if at_once and _in_pause_before(record, resume, "request"):
+                return "back-to-back"
+    if any(record.fact("paused") for record in records):
+        return "pause-rpc"
+    idle = [record for record in records if record.now.place == "idle"]
+    aborted = any(_last(record, "abort").get("step") == record.now.steps for record in idle)
+    return "abort-races-wave" if aborted else None
+
+
+def _last(record: Record, *kinds: str) -> dict[str, Any]:
+    return next((event for event in record.events[::-1] if event.get("what") in kinds), {})
+
+
+def _in_last_pause(record: Record, what: str) -> bool:
+    """Whether `what` reached the paused rank, which has ended no wave since."""
+    event = next((e for e in record.events[::-1] if e.get("what") == what and e.get("paused")), {})
+    return bool(event) and event["step"] >= _last(record, "wave ends").get("step", 0)
+
+
+def _in_pause_before(record: Record, resume: dict[str, Any], what: str) -> bool:
+    earlier = record.events[: record.events.index(resume)]
+    return any(
+        event.get("what") == what and event.get("paused") and event["step"] == resume["step"]
+        for event in earlier
+    )

@@ -1,0 +1,1 @@
+"""What each rank writes about itself under `RANKSTEP_DIR`."""

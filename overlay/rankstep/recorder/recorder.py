@@ -1,0 +1,139 @@
+"""A rank's state in memory, and the thread that writes it out.
+
+The rank's own thread only sets attributes, so no file system can slow it down or stop it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rankstep import __version__
+from rankstep.patching.ledger import Ledger, say
+from rankstep.recorder import process
+from rankstep.recorder.record_file import SUFFIX, RecordWriter
+
+BEAT_SECONDS = 0.5
+STALL_BEATS = 4
+_EVENTS = 64
+_STACK_BYTES = 24_000
+
+
+class Recorder:
+    def __init__(
+        self,
+        folder: Path,
+        identity: dict[str, Any],
+        ledger: Ledger,
+        read_facts: Callable[[bool], dict[str, Any]],
+    ) -> None:
+        """`identity` has `engine`, `group`, `rank` and `size`. `read_facts` is told of a stall."""
+        self.place, self.detail = "idle", ""
+        # Each change of place; the steps that are over; those of them that served a purpose.
+        self.moves = self.steps = self.fruit = 0
+        self.events: deque[dict[str, Any]] = deque(maxlen=_EVENTS)
+        self._read_facts, self._ledger = read_facts, ledger
+        name = "{engine}-{group}-{rank}".format(**identity)
+        self._path = folder / f"{name}{SUFFIX}"
+        self._fixed = {
+            **identity,
+            "rankstep": __version__,
+            "host": socket.gethostname(),
+            "machine": process.machine(),
+            "pid": os.getpid(),
+            "process_start": (process.status_of(os.getpid()) or ("", ""))[1],
+            "started": time.time(),
+        }
+        self._beat = self._still = self._barren = 0
+        self._seen = self.moves, self.fruit
+        self._steps_at_fruit = 0
+        self._stall: dict[str, Any] | None = None
+        self._stacks, self._ended = "", ""
+        self._writer: RecordWriter | None = None
+        self._complained = False
+        self._woken = threading.Event()
+        self._thread = threading.Thread(target=self._keep_writing, name="rankstep", daemon=True)
+        self._thread.start()
+
+    def note(self, what: str, *, at_once: bool = False, **details: Any) -> None:
+        self.events.append({"t": round(time.time(), 3), "what": what, "step": self.steps, **details})
+        if at_once:
+            self._woken.set()
+
+    def end(self, how: str) -> None:
+        self._ended = self._ended or how
+        self._woken.set()
+        self._thread.join(1)
+
+    def _keep_writing(self) -> None:
+        due, last = time.monotonic(), False
+        while not last:
+            self._woken.clear()
+            last = bool(self._ended)
+            if time.monotonic() >= due:
+                due = time.monotonic() + BEAT_SECONDS
+                self._count_beat()
+            try:
+                self._writer = self._writer or RecordWriter(self._path)
+                self._writer.write(self._record())
+            except Exception as error:
+                if not self._complained:
+                    say(f"cannot record to {self._path}, and goes on without: {error}")
+                self._complained = True
+            self._woken.wait(0 if last else due - time.monotonic())
+
+    def _count_beat(self) -> None:
+        (moves, fruit), self._seen = self._seen, (self.moves, self.fruit)
+        self._beat += 1
+        self._still = self._still + 1 if moves == self.moves else 0
+        self._barren = self._barren + 1 if fruit == self.fruit else 0
+        if not self._barren:
+            self._steps_at_fruit = self.steps
+        if self._still == STALL_BEATS and self.place != "idle":
+            self._stacks = _dump_stacks()
+        elif self._stall and self._stall["steps"] != self.steps:
+            self._stall, self._stacks = None, ""
+
+    def _record(self) -> dict[str, Any]:
+        stalled = self._still >= STALL_BEATS
+        view = {
+            "place": self.place,
+            "detail": self.detail,
+            "moves": self.moves,
+            "steps": self.steps,
+            "still": self._still if self._seen[0] == self.moves else 0,
+            "barren": self._barren,
+            "barren_steps": self.steps - self._steps_at_fruit,
+            "facts": self._read_facts(stalled),
+        }
+        # Kept for afterwards: the timeout that ends a hang also moves the rank out of its place.
+        if stalled and (self.place != "idle" or not self._stall or self._stall["place"] == "idle"):
+            self._stall = view
+        return {
+            **self._fixed,
+            "mode": self._ledger.mode and self._ledger.mode.value,
+            "fixes": [name for name in list(self._ledger.entries) if self._ledger.is_active(name)],
+            "beat": self._beat,
+            "now": view,
+            "stall": self._stall,
+            "events": list(self.events.copy()),
+            "stacks": self._stacks,
+            "ended": self._ended,
+        }
+
+
+def _dump_stacks() -> str:
+    with contextlib.suppress(AttributeError, OSError), open(os.memfd_create("stacks"), "w+b") as file:
+        faulthandler.dump_traceback(file, all_threads=True)
+        # The oldest thread, which is the engine's own, comes last.
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _STACK_BYTES))
+        return file.read().decode("ascii", "replace")
+    return ""

@@ -1,0 +1,69 @@
+"""Methods that `rankstep stress` calls on vLLM's workers, through `collective_rpc`.
+
+They are added to the base class, so they take no worker-extension slot. Over HTTP their arguments
+are strings. Nothing calls them but a stress run.
+"""
+
+from __future__ import annotations
+
+import json
+import socket
+import sys
+from types import ModuleType
+from typing import Any
+
+from rankstep import __version__
+from rankstep.patching.ledger import LEDGER
+
+MODULE = "vllm.v1.worker.worker_base"
+_CHUNK_BYTES = 16 * 2**20
+_KEY = "rankstep/worker/{rank}"
+
+
+def rankstep_introduce(worker: Any) -> None:
+    """No collective, so that a rank without rankstep makes this fail and not hang."""
+    dist, parallel = sys.modules["torch.distributed"], worker.vllm_config.parallel_config
+    introduction = {
+        "rank": parallel.data_parallel_rank,
+        "host": socket.gethostname(),
+        "vllm": getattr(sys.modules["vllm"], "__version__", ""),
+        "rankstep": __version__,
+        "mode": LEDGER.mode and LEDGER.mode.value,
+        "fixes": [name for name in LEDGER.entries if LEDGER.is_wanted(name)],
+        "device": _device_of(worker).type,
+        "backend": str(dist.get_backend()),
+    }
+    store, key = dist.distributed_c10d._get_default_store(), _KEY.format(rank=dist.get_rank())
+    store.set(key, json.dumps(introduction))
+    # `set` can return before the store has the value.
+    store.get(key)
+
+
+def rankstep_introductions(worker: Any) -> dict[str, Any]:
+    """Those of all workers, because a server passes on the answer of only one rank."""
+    dist = sys.modules["torch.distributed"]
+    store = dist.distributed_c10d._get_default_store()
+    keys = [_KEY.format(rank=rank) for rank in range(dist.get_world_size())] * (worker.rank == 0)
+    return {"workers": [json.loads(store.get(key)) for key in keys if store.check([key])]}
+
+
+def rankstep_all_reduce(worker: Any, version: str, megabytes: str) -> None:
+    """In place of a weight update: it spans every worker, on a buffer of its own."""
+    torch, size, mark = sys.modules["torch"], int(float(megabytes) * 2**20), int(version) % 1000
+    buffer = torch.empty(
+        max(1, min(size, _CHUNK_BYTES) // 4), dtype=torch.int32, device=_device_of(worker)
+    )
+    for _ in range(max(1, -(-size // _CHUNK_BYTES))):
+        torch.distributed.all_reduce(buffer.fill_(mark))
+    if int(buffer[-1]) != mark * torch.distributed.get_world_size():
+        raise RuntimeError(f"update {version} was paired with another one on some rank")
+
+
+def _device_of(worker: Any) -> Any:
+    return sys.modules["torch"].device(getattr(worker, "device", None) or "cpu")
+
+
+def install(module: ModuleType) -> None:
+    for method in (rankstep_introduce, rankstep_introductions, rankstep_all_reduce):
+        if hasattr(module, "WorkerBase"):
+            setattr(module.WorkerBase, method.__name__, method)
