@@ -1,7 +1,48 @@
 """`rankstep report`."""
 
-SUMMARY = ""
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from rankstep.errors import ExitStatus, UsageError
+
+SUMMARY = "Make an HTML page, JUnit XML and a Perfetto trace from a stored run."
 
 
-def configure(parser):
-    pass
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", type=Path, metavar="RUN_DIR", help="a folder of `rankstep stress`"
+    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: RUN_DIR")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from rankstep.report.digest import Digest
+    from rankstep.report.junit import junit_text
+    from rankstep.report.page import page_text
+    from rankstep.report.stored_run import read_run
+    from rankstep.report.trace import Trace
+
+    stored = read_run(options.folder)
+    out = options.out.expanduser() if options.out else stored.path
+    page, junit, trace_file = (out / name for name in ("report.html", "junit.xml", "trace.json"))
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with trace_file.open("w") as file:
+            trace = Trace(file)
+            digests = {
+                place: Digest(path, trace.process(f"{result['arm']} {result['scenario']}"))
+                for place, result in enumerate(stored.results)
+                if (path := stored.history_of(result))
+            }
+            trace.close()
+        page.write_text(page_text(stored, digests), "utf-8", "replace")
+        junit.write_text(junit_text(stored), "utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write into {str(out)!r}: {error.strerror}; see --out") from None
+    except (KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"the run in {str(stored.path)!r} is damaged: {error!r}") from None
+    print(page, junit, trace_file, sep="\n")
+    return ExitStatus.HOLDS

@@ -6,7 +6,7 @@ import argparse
 import json
 from pathlib import Path
 
-from rankstep.cli import stress_trtllm, stress_vllm
+from rankstep.cli import stress_real, stress_trtllm, stress_vllm
 from rankstep.cli.stress_plan import require
 from rankstep.cli.values import duration, integer
 from rankstep.errors import ExitStatus, UsageError
@@ -16,9 +16,8 @@ from rankstep.stress.options import DEFAULT_SHRINK_TRIALS, OVERLAY, STOCK, Optio
 from rankstep.stress.trtllm.standin.eras import ERAS
 
 SUMMARY = "Bring the hangs about on real processes, on stock and with the overlay."
-MAX_RANKS = 8
 MAX_CYCLES = 1_000_000
-_MAX_TP = 1024
+_MAX_SIZE = 4096
 _TARGETS = {"vllm": stress_vllm, "trtllm": stress_trtllm}
 _TITLES = {
     "scenarios": "Scenarios",
@@ -47,8 +46,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="run a published, incomplete fix in its place",
     )
-    add("--dp", type=integer(2, MAX_RANKS), metavar="N", help="ranks (default: 2)")
-    add("--tp", type=integer(1, _MAX_TP), metavar="N", help="the size of tensor parallelism")
+    add("--dp", type=integer(1, _MAX_SIZE), metavar="N", help="ranks (default: 2)")
+    add("--tp", type=integer(1, _MAX_SIZE), metavar="N", help="the size of tensor parallelism")
     add("--topology", type=str.lower, metavar="NAME", help="default: each scenario's own")
     add("--plan", metavar="STEPS", help="steps for explore to repeat, as a failed one prints them")
     add(
@@ -76,6 +75,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--record", action="store_true", help="keep the ranks' records, and diagnose each hang")
     add("--out", type=Path, metavar="DIR", help="a new or empty folder (default: rankstep-runs/)")
     add("--json", action="store_true", help="print the results as JSON")
+    stress_real.configure(parser)
     parser.set_defaults(run=run)
 
 
@@ -90,7 +90,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise UsageError(f"--{option}: invalid choice {value!r}; use {choices}")
     if arguments.topology == "ray":
         require(("ray",), "`pip install ray`")
-    if not arguments.model:
+    if not (arguments.model or arguments.cpu_workers):
         arguments.scenarios += arguments.engine_words
     options = Options(
         scenarios=(),

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from rankstep import boot
 from rankstep.cli.stress_plan import Run, known_names, refuse_options, require, require_harness
+from rankstep.cli.stress_real import OPTIONS, split_words
 from rankstep.errors import ExitStatus, UsageError
 from rankstep.exposure import find_package
 from rankstep.stress.options import OVERLAY, Options
@@ -23,7 +24,9 @@ _MODEL_TP = 4
 
 
 def plan(arguments: argparse.Namespace, options: Options) -> Run:
-    refuse_options(arguments, ("plan", "dp"), "is for --target vllm")
+    refuse_options(
+        arguments, ("plan", "dp", "address", "cpu_workers", *OPTIONS), "is for --target vllm"
+    )
     require_harness()
     if OVERLAY in options.arms and not boot.is_installed():
         raise UsageError("nothing would load the overlay in this Python; install rankstep with pip")
@@ -38,6 +41,7 @@ def _warm_ups(arguments: argparse.Namespace, options: Options) -> Run:
 
     if arguments.tp not in (None, *range(2, MAX_TP + 1)):
         raise UsageError(f"--tp must be from 2 to {MAX_TP} for these scenarios, not {arguments.tp}")
+    refuse_options(arguments, ("node", "timeout"), "is for --model")
     if arguments.source:
         refuse_options(arguments, ("era",), "chooses the stand-in, which --source replaces")
     names = known_names(arguments.scenarios, SCENARIOS)
@@ -68,20 +72,28 @@ def _engine_starts(arguments: argparse.Namespace, options: Options) -> Run:
     from rankstep.stress.display import Display
     from rankstep.stress.run_folder import RunFolder
     from rankstep.stress.runner import run_arms
-    from rankstep.stress.trtllm.engine_starts import STARTS, engine_arguments, run_arm
+    from rankstep.stress.trtllm.engine_starts import (
+        STARTS,
+        engine_arguments,
+        run_arm,
+        start_command,
+    )
 
     others = ("source", "era", "control", "topology", "duration", "all")
     refuse_options(arguments, others, "does not go with --model, which starts whole engines")
     if arguments.scenarios:
         raise UsageError("--model starts whole engines, and takes no scenario")
     keywords = engine_arguments(arguments.model, arguments.tp or _MODEL_TP, arguments.engine_words)
-    if (package := find_package("tensorrt_llm")) is None:
+    if arguments.node and arguments.node[1:]:
+        raise UsageError("give --node once: the words that start all of the engine's MPI ranks")
+    launcher = split_words("--node", "".join(arguments.node or ()))
+    command, package = start_command(keywords, launcher), find_package("tensorrt_llm")
+    if package is None and not launcher:
         raise UsageError("--model needs TensorRT-LLM, which this Python does not have")
 
     def execute(folder: RunFolder, display: Display) -> ExitStatus:
-        return run_arms(folder, lambda arm: run_arm(arm, folder, display, keywords), ())
+        return run_arms(folder, lambda arm: run_arm(arm, folder, display, command), ())
 
+    version = "under --node" if launcher or not package else package.version
     evidence = "whole starts of the installed engine, each to its first token"
-    return Run(
-        replace(options, scenarios=STARTS), f"TensorRT-LLM {package.version}", evidence, execute
-    )
+    return Run(replace(options, scenarios=STARTS), f"TensorRT-LLM {version}", evidence, execute)

@@ -6,12 +6,13 @@ import argparse
 import sys
 from dataclasses import replace
 
+from rankstep.cli import stress_real
 from rankstep.cli.stress_plan import Run, known_names, refuse_options, require_harness
 from rankstep.errors import UsageError
 from rankstep.exposure import Status, find_package, find_trigger, outside_installed, stock_statuses
 from rankstep.stress.controls import CONTROLS
 from rankstep.stress.layout import TOPOLOGIES
-from rankstep.stress.options import MAX_TP, OVERLAY, Options
+from rankstep.stress.options import MAX_RANKS, MAX_TP, OVERLAY, Options
 from rankstep.stress.plan import parse_plan, write_plan
 from rankstep.stress.scenarios import SCENARIOS
 from rankstep.stress.scenarios.scenario import Scenario
@@ -24,7 +25,13 @@ LISTING = {
 
 
 def plan(arguments: argparse.Namespace, options: Options) -> Run:
-    refuse_options(arguments, ("source", "era", "model"), "is for --target trtllm")
+    refuse_options(arguments, ("source", "era"), "is for --target trtllm")
+    if arguments.model or arguments.url or arguments.cpu_workers:
+        return stress_real.plan(arguments, options)
+    real = (*stress_real.OPTIONS, *stress_real.LAUNCH_OPTIONS, "timeout")
+    refuse_options(arguments, real, "is for --model or --url")
+    if not 2 <= options.dp <= MAX_RANKS:
+        raise UsageError(f"--dp must be from 2 to {MAX_RANKS} on the CPU cluster, not {options.dp}")
     if options.tp > MAX_TP:
         raise UsageError(f"--tp must be from 1 to {MAX_TP} on the CPU cluster, not {options.tp}")
     options = replace(

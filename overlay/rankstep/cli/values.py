@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 
 MAX_SECONDS = 24 * 3600
+MAX_MEGABYTES = 4_000_000
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
@@ -19,6 +20,12 @@ def integer(lowest: int, highest: int) -> Callable[[str], int]:
         )
 
     return parse
+
+
+def megabytes(text: str) -> float:
+    if re.fullmatch(r"\d{1,7}(\.\d+)?", text.strip()) and 0 < float(text) <= MAX_MEGABYTES:
+        return float(text)
+    raise argparse.ArgumentTypeError(f"must be above 0 and at most {MAX_MEGABYTES}, not {text!r}")
 
 
 def duration(text: str) -> float:

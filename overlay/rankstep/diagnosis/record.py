@@ -95,7 +95,7 @@ class Finding:
 
 def _build(kind: Any, data: dict[str, Any]) -> Any:
     for each in fields(kind):
-        plain = {"int": int, "str": str}.get(each.type)  # type: ignore[call-overload]
+        plain = {"int": int, "str": str}.get(str(each.type))
         if plain and not isinstance(data[each.name], plain):
             raise TypeError(each.name)
     return kind(**{each.name: data[each.name] for each in fields(kind)})

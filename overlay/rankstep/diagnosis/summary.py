@@ -88,7 +88,8 @@ def _table(group: dict[str, Any]) -> list[str]:
         fixes = f"{len(rank['fixes'])} ({rank['mode']})"
         return tuple("" if value is None else str(value) for value in (*values, fixes, messages))
 
-    rows = [("ranks", "host", "process", "wave", "steps", "pause", "in", "fixes", "last events")]
+    rows: list[tuple[str, ...]] = []
+    rows += [("ranks", "host", "process", "wave", "steps", "pause", "in", "fixes", "last events")]
     for alike, ranks in itertools.groupby(group["ranks"], cells):
         run = list(ranks)
         hosts = {rank["host"] for rank in run}

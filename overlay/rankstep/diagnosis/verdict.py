@@ -14,7 +14,7 @@ _HAZARDS = {hazard.id: hazard for hazard in (*HAZARDS, *TUNER_HAZARDS)}
 # Where the overlay cannot cure it alone.
 _ADVICE = {
     "one-by-one": "Send each pause and resume to all servers at once.",
-    "unpaused-rpc": "Or pause all servers before the RPC. One that is local and only slow will end.",
+    "unpaused-rpc": "Or pause all servers before the RPC. A slow local one will end by itself.",
     "silent-death": "The dead rank's log says why it died.",
     "hidden-worker-error": "The worker's log has its error.",
     "missing-batch": "Leave more memory for the KV cache.",
@@ -103,4 +103,6 @@ def _remedy(finding: Finding, records: list[Record]) -> str:
     cured = all(set(hazard.fixes) & set(record.fixes) for record in records)
     fixes = " and ".join(hazard.fixes)
     cure = "Restart the job." if cured else f"Restart with RANKSTEP=on on all ranks, for {fixes}."
-    return f"{hazard.cause[0].upper()}{hazard.cause[1:]}. {cure} {_ADVICE.get(hazard.id, '')}".strip()
+    return (
+        f"{hazard.cause[0].upper()}{hazard.cause[1:]}. {cure} {_ADVICE.get(hazard.id, '')}".strip()
+    )

@@ -37,12 +37,14 @@ def name_deadlock(records: list[Record]) -> str | None:
 
 
 def _name_lone_resume(records: list[Record]) -> str | None:
-    inside = [record for record in records if record.now.place == "barrier"]
-    if any(not _last(record, "resume", "wake up").get("paused", True) for record in inside):
-        return "duplicate-resume"
-    for record in records:
-        if record not in inside and _last(record, "pause", "resume").get("what") == "resume":
-            return "resume-overlaps-pause" if record.fact("paused") else "duplicate-resume"
+    resumes = [(record, _last(record, "resume", "wake up")) for record in records]
+    latest = max(resume.get("step", -1) for _, resume in resumes)
+    for record, resume in resumes:
+        # Only if no later vote has made it a thing of the past.
+        if resume.get("pausing") and _votes_since(record, resume) <= 1:
+            return "resume-overlaps-pause"
+        if resume.get("paused") is False and resume["step"] == latest:
+            return "duplicate-resume"
     return "one-by-one" if records[0].fact("separate_servers") else None
 
 
@@ -55,17 +57,18 @@ def _name_lone_pause(records: list[Record]) -> str | None:
 
 
 def _name_before_votes(records: list[Record]) -> str | None:
-    for record in records:
-        if record.now.place not in _STEPPING:
-            resume, pause = _last(record, "resume"), _last(record, "pause")
-            at_once = record.fact("paused") and resume and resume["step"] == pause.get("step")
-            if at_once and _in_pause_before(record, resume, "request"):
-                return "back-to-back"
-    if any(record.fact("paused") for record in records):
-        return "pause-rpc"
-    idle = [record for record in records if record.now.place == "idle"]
-    aborted = any(_last(record, "abort").get("step") == record.now.steps for record in idle)
-    return "abort-races-wave" if aborted else None
+    for record in (record for record in records if record.now.place not in _STEPPING):
+        resume, abort, steps = _last(record, "resume"), _last(record, "abort"), record.now.steps
+        if record.fact("paused") and resume.get("held") and resume["step"] == steps:
+            return "back-to-back"
+        if record.now.place == "idle" and abort.get("paused") is False and abort["step"] == steps:
+            return "abort-races-wave"
+    return "pause-rpc" if any(record.fact("paused") for record in records) else None
+
+
+def _votes_since(record: Record, event: dict[str, Any]) -> int:
+    later = record.events[record.events.index(event) :]
+    return sum(each.get("what") == "wave ends" for each in later)
 
 
 def _last(record: Record, *kinds: str) -> dict[str, Any]:
@@ -76,11 +79,3 @@ def _in_last_pause(record: Record, what: str) -> bool:
     """Whether `what` reached the paused rank, which has ended no wave since."""
     event = next((e for e in record.events[::-1] if e.get("what") == what and e.get("paused")), {})
     return bool(event) and event["step"] >= _last(record, "wave ends").get("step", 0)
-
-
-def _in_pause_before(record: Record, resume: dict[str, Any], what: str) -> bool:
-    earlier = record.events[: record.events.index(resume)]
-    return any(
-        event.get("what") == what and event.get("paused") and event["step"] == resume["step"]
-        for event in earlier
-    )

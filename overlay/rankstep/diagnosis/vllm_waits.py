@@ -75,7 +75,8 @@ def _judge_standstill(records: list[Record], still: int) -> Finding:
     awaited = {own: [other for other in crowds if _waits(own, other)] for own in crowds}
     ranks = {position: [record.rank for record in crowd] for position, crowd in crowds.items()}
     waits = [
-        f"{say_of(ranks[own], 'waits', 'wait')} for {name_ranks(r for o in others for r in ranks[o])}"
+        say_of(ranks[own], "waits for ", "wait for ")
+        + name_ranks(rank for other in others for rank in ranks[other])
         for own, others in awaited.items()
         if others
     ]

@@ -64,7 +64,9 @@ class Recorder:
         self._thread.start()
 
     def note(self, what: str, *, at_once: bool = False, **details: Any) -> None:
-        self.events.append({"t": round(time.time(), 3), "what": what, "step": self.steps, **details})
+        self.events.append(
+            {"t": round(time.time(), 3), "what": what, "step": self.steps, **details}
+        )
         if at_once:
             self._woken.set()
 
@@ -131,7 +133,10 @@ class Recorder:
 
 
 def _dump_stacks() -> str:
-    with contextlib.suppress(AttributeError, OSError), open(os.memfd_create("stacks"), "w+b") as file:
+    with (
+        contextlib.suppress(AttributeError, OSError),
+        open(os.memfd_create("stacks"), "w+b") as file,
+    ):
         faulthandler.dump_traceback(file, all_threads=True)
         # The oldest thread, which is the engine's own, comes last.
         file.seek(max(0, file.seek(0, os.SEEK_END) - _STACK_BYTES))

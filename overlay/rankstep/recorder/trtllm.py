@@ -18,13 +18,14 @@ from types import ModuleType
 from typing import Any
 
 from rankstep.fixes.trtllm.contract import TUNER_MODULE, WARM_UP_HOMES
-from rankstep.patching.fix import Method
 from rankstep.patching.ledger import TRTLLM_LEDGER
 from rankstep.recorder.recorder import Recorder
 
 MODULES = (TUNER_MODULE, *WARM_UP_HOMES)
 _OPS_KEPT = 24
-_COLLECTIVE = re.compile(r"all_?reduce|all_?gather|all_?to_?all|barrier|b(road)?cast|synchronize", re.I)
+_COLLECTIVE = re.compile(
+    r"all_?reduce|all_?gather|all_?to_?all|barrier|b(road)?cast|synchronize", re.I
+)
 # What a launcher gives to all ranks of one start.
 _JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "MASTER_ADDR", "MASTER_PORT")
 _Context = Callable[..., contextlib.AbstractContextManager[Any]]
@@ -129,7 +130,9 @@ def _look_up(tuner: Any, op: str, runners: Any, config: Any, inputs: Any) -> dic
     }
     if not hit:
         profiles = [p.get_opt_shapes() for p in tuner._optimization_profiles(config, inputs)]
-        found = [search(op, runners, p, config, apply_map_to_tuning_buckets=False) for p in profiles]
+        found = [
+            search(op, runners, p, config, apply_map_to_tuning_buckets=False) for p in profiles
+        ]
         seen |= {"profiles": len(profiles), "lacking": sum(not entry[0] for entry in found)}
     return seen
 

@@ -148,14 +148,20 @@ class Watcher:
 
     def _note(self, kind: str, request: Any) -> None:
         """Only names and states. A request's text and an RPC's arguments are never looked at."""
-        what = _CALLS.get(request[2].partition("@")[0]) if kind == "UTILITY" else _MESSAGES.get(kind)
+        what = (
+            _CALLS.get(request[2].partition("@")[0]) if kind == "UTILITY" else _MESSAGES.get(kind)
+        )
         if what is None:
             return
         engine, events = self._engine, self.recorder.events
-        paused, details = engine.is_scheduler_paused(), {}
+        paused = engine.is_scheduler_paused()
+        details: dict[str, Any] = {}
         if what == "pause":
             self._pauses += 1
             details = dict(zip(("mode", "clear"), (str(a)[:8] for a in request[3]), strict=False))
+        elif what == "resume":
+            held = len(getattr(engine.scheduler, "requests", ()))
+            details = {"held": held, "pausing": getattr(engine, "pending_pause", False)}
         elif what in _TRAFFIC:
             # A stream of these must not push the control messages out.
             for event in itertools.takewhile(lambda e: e["what"] in _TRAFFIC, reversed(events)):
@@ -187,7 +193,8 @@ class Watcher:
             "voted": getattr(engine, "ignore_start_dp_wave", False),
             "pauses_by_vote": hasattr(engine, "pending_pause"),
             "asleep": bool(engine.model_executor.is_sleeping),
-            "separate_servers": parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb,
+            "separate_servers": parallel.data_parallel_external_lb
+            or parallel.data_parallel_hybrid_lb,
             "failed_workers": _failed_workers(engine) if stalled else [],
         }
 

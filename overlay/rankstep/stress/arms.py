@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from rankstep.stress.options import OVERLAY
 
 RECORDS = "records"
 _MOST_SECONDS = 15
+_RAY_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 def arm_variables(arm: str, records: Path | None) -> dict[str, str]:
@@ -25,6 +28,15 @@ def arm_variables(arm: str, records: Path | None) -> dict[str, str]:
         variables = {"RANKSTEP": "observe" if records else "off"}
     variables |= {"RANKSTEP_DIR": str(records)} if records else {}
     return variables | {f"TLLM_{name}": value for name, value in variables.items()}
+
+
+def also_for_ray(variables: dict[str, str]) -> dict[str, str]:
+    """With the user's settings of rankstep, and in the one form that Ray hands to its actors."""
+    ours = ("RANKSTEP", "TLLM_RANKSTEP")
+    variables = {k: value for k, value in os.environ.items() if k.startswith(ours)} | variables
+    job = json.loads(os.environ.get(_RAY_JOB_CONFIG) or "{}")
+    job.setdefault("runtime_env", {}).setdefault("env_vars", {}).update(variables)
+    return variables | {_RAY_JOB_CONFIG: json.dumps(job)}
 
 
 def await_diagnosis(records: Path, quiet_seconds: float) -> dict[str, Any]:

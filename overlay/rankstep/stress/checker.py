@@ -110,7 +110,11 @@ class Checker:
     def _judge(self) -> tuple[Verdict, list[str]]:
         ending = self.ending.get("kind")
         if ending == "hang":
-            return Verdict.HANG, [*self.ending["waits"], *diagnosis_lines(self.ending), *self._violations]
+            return Verdict.HANG, [
+                *self.ending["waits"],
+                *diagnosis_lines(self.ending),
+                *self._violations,
+            ]
         if ending == "died":
             return Verdict.VIOLATION, [f"the group died: {self.ending['error']}", *self._violations]
         if self._violations:
@@ -167,6 +171,8 @@ class Checker:
             self._violate(f"{name} failed: {event.get('error', outcome)}")
         elif outcome == "complete" and request.event.get("closing"):
             self._served.add(request.event["rank"])
+        if self.begin.get("real_model"):
+            return
         prompt = model.prompt(request.event["topic"], request.event["prompt_length"])
         sound = self._weights.count_sound(prompt, tokens, request.oldest_weights, self.begin["dp"])
         self._tokens_checked += sound

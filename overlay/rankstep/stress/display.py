@@ -13,12 +13,14 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 from rich.text import Text
 
+from rankstep.stress.bound import describe_bound
 from rankstep.stress.layout import Layout
 from rankstep.stress.options import OVERLAY
 from rankstep.stress.run_folder import RunFolder
 from rankstep.stress.verdict import Result, Verdict
 
 _PLAIN_LINE_SECONDS = 10
+_CYCLES_FOR_A_BOUND = 30
 _STYLES = {
     Verdict.HOLDS: "green",
     Verdict.HANG: "bold red",
@@ -53,6 +55,9 @@ class Display:
 
     def launching(self, arm: str, what: str) -> None:
         self._show(arm, f"starting {what}", 0, None)
+
+    def say(self, line: str) -> None:
+        self._progress.console.print(Text(line))
 
     def running(self, arm: str, scenario: str, cycles: int, planned: int | None) -> None:
         total = f" of {planned}" if planned else ""
@@ -116,6 +121,14 @@ def print_results(folder: RunFolder) -> None:
         for result in folder.results
         if result.findings
     ]
+    judged = [r for r in folder.results if r.arm == folder.options.arms[-1]]
+    if all(result.verdict is Verdict.HOLDS for result in judged):
+        lines += [
+            f"{result.arm} {result.scenario}: {describe_bound(result.cycles)}"
+            + (f" [{result.tested}]" if result.tested else "")
+            for result in judged
+            if result.cycles >= _CYCLES_FOR_A_BOUND
+        ]
     lines += [f"Replay: {result.replay}" for result in folder.results if result.replay]
     layouts = "; ".join(dict.fromkeys(result.layout for result in folder.results))
     lines.append(f"Ran: {folder.tested} ({layouts}); {folder.evidence}")

@@ -42,6 +42,8 @@ class Group:
         # None over HTTP, where a scenario cannot look into the front end.
         self.llm: Any = servers[0].llm if isinstance(servers[0], InProcessServer) else None
         self._processes = processes
+        # Set to end the scenario after the cycle in hand.
+        self.stopping = False
 
     async def pause(self, mode: str, *, clear_cache: bool = False, **how: Any) -> bool:
         details = {"mode": mode, "clear_cache": clear_cache, **how}
@@ -97,6 +99,7 @@ class Group:
             self.history.record("cancel", id=call_id)
             raise
         except Exception as error:
+            self.note_error(error)
             self.history.record("return", id=call_id, error=repr(error))
             return False
         self.history.record("return", id=call_id)
@@ -125,9 +128,15 @@ class Group:
         [server] = [
             s for s in self.servers if (topic % self.dp if rank is None else rank) in s.ranks
         ]
-        chunks = server.generate(request_id, rank, model.prompt(topic, prompt_length), max_tokens)
+        chunks = server.generate(request_id, rank, self.prompt(topic, prompt_length), max_tokens)
         self.open_requests[request_id] = asyncio.create_task(self._follow(request_id, chunks))
         return request_id
+
+    def prompt(self, topic: int, length: int) -> str | list[int]:
+        return model.prompt(topic, length)
+
+    def note_error(self, error: Exception) -> None:
+        """Hears of each error of a call or a request, before the history does."""
 
     async def drain(self) -> None:
         while self.open_requests:
@@ -186,6 +195,7 @@ class Group:
                     outcome = _OUTCOMES.get(reason, f"finish reason {reason}")
                     self.history.record("finish", id=request_id, outcome=outcome, tokens=tokens)
         except Exception as error:
+            self.note_error(error)
             # From 0.33 a paused engine turns requests away, with an error that says so.
             outcome = "rejected" if "is paused" in str(error) else "failed"
             cause = repr(error.__cause__ or error)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 # An arm is the code under test: one of these two, or the name of a negative control.
 STOCK = "stock"
 OVERLAY = "overlay"
+MAX_RANKS = 8
 MAX_TP = 2
 DEFAULT_SHRINK_TRIALS = 16
 

@@ -33,6 +33,8 @@ class RunFolder:
         self.results: list[Result] = []
         self.exit_status: ExitStatus | None = None
         self.conclusion = "still running, or killed"
+        # In what state a server that was already running has been left.
+        self.aftermath = ""
         self._started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
         packages = {name: find_package(name) for name in ("vllm", "tensorrt_llm", "torch")}
         self.environment = {
@@ -69,7 +71,8 @@ class RunFolder:
         self.add(replace(self.results.pop(), replay=command))
 
     def finish(self, exit_status: ExitStatus, conclusion: str) -> ExitStatus:
-        self.exit_status, self.conclusion = exit_status, conclusion
+        self.exit_status = exit_status
+        self.conclusion = "; ".join(filter(None, (conclusion, self.aftermath)))
         self.save()
         return exit_status
 

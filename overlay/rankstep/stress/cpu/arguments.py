@@ -13,16 +13,22 @@ from rankstep.stress.options import Options
 
 def engine_arguments(layout: Layout, options: Options) -> dict[str, Any]:
     return {
-        "dtype": "float32",
-        "enforce_eager": True,
-        "disable_log_stats": True,
+        **worker_arguments(),
         "data_parallel_size": layout.dp,
         "tensor_parallel_size": layout.tp,
         "enable_expert_parallel": True,
+        "async_scheduling": options.async_scheduling,
+    }
+
+
+def worker_arguments() -> dict[str, Any]:
+    return {
+        "dtype": "float32",
+        "enforce_eager": True,
+        "disable_log_stats": True,
         # A checkpoint needs it. The older releases sleep without, and 0.22 would look for CUDA.
         "enable_sleep_mode": hasattr(Platform, "is_cumem_allocator_available"),
         "distributed_executor_backend": "mp",
-        "async_scheduling": options.async_scheduling,
         "enable_prefix_caching": True,
         "block_size": environment.BLOCK_SIZE,
         "max_model_len": environment.MAX_MODEL_LENGTH,

@@ -35,6 +35,11 @@ def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
 
 
+def end_with_parent() -> None:
+    """For a launcher, which has to be given the chance to end what it started elsewhere."""
+    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGTERM), 0, 0, 0)
+
+
 def adopt_orphans() -> None:
     """Become the parent of descendants that lose theirs. A container's init may never reap them."""
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)

@@ -71,6 +71,20 @@ def prepare(scratch: Path, arm: str, options: Options) -> dict[str, str]:
     }
 
 
+def prepare_for_launch(scratch: Path, options: Options, *, one_host: bool) -> dict[str, str]:
+    """The variables that give a launched `vllm serve` CPU workers, in any working directory."""
+    _write_model(scratch / MODEL_FOLDER, options.dp)
+    _write_platform_plugin(scratch)
+    of_one_host = ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP")
+    left_out = ("VLLM_RPC_BASE_PATH", "RANKSTEP_PEER_TIMEOUT", *(() if one_host else of_one_host))
+    return {name: value for name, value in _FIXED.items() if name not in left_out} | {
+        **dict.fromkeys(("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(scratch), os.environ.get("PYTHONPATH")))),
+        "VLLM_PLUGINS": f"{_PLATFORM_PLUGIN},rankstep",
+        "VLLM_WORKER_MULTIPROC_METHOD": options.start_method,
+    }
+
+
 def _write_model(folder: Path, dp: int) -> None:
     config = {
         "architectures": [ARCHITECTURE],
@@ -113,6 +127,6 @@ def _write_platform_plugin(scratch: Path) -> None:
 
 def platform_class() -> str:
     # Ray's workers are no children of the driver, and this is the first that they run of ours.
-    if "RAY_RAYLET_PID" in os.environ:
+    if "RAY_RAYLET_PID" in os.environ and Path(LAYOUT).exists():
         importlib.import_module("rankstep.stress.cpu.probe").install(Path.cwd())
     return "rankstep.stress.cpu.platform.HarnessPlatform"

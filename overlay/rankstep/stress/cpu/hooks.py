@@ -40,6 +40,11 @@ class ScenarioHooks:
     def meet_peers(self) -> None:
         self._shard.barrier()
 
+    def meet_peers_slowly(self, seconds: str) -> None:
+        self._shard.barrier()
+        time.sleep(float(seconds))
+        self._shard.barrier()
+
     def set_device_lag(self, seconds: str) -> None:
         self._device_queue.synchronize()
         self._device_queue.lag = float(seconds)

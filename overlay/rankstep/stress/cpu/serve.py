@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import socket
 import sys
 import traceback
-from contextlib import ExitStack
 from typing import Any
 
 from vllm.entrypoints.cli import main, serve  # noqa: F401  (imported once for all forks)
@@ -16,12 +14,13 @@ from rankstep.stress.cpu.arguments import command_line, engine_arguments
 from rankstep.stress.cpu.moe import register_model
 from rankstep.stress.layout import Layout
 from rankstep.stress.options import Options
+from rankstep.stress.ports import free_ports
 
 
 def start_servers(layout: Layout, options: Options) -> tuple[list[str], list[int]]:
     """Returns the servers' URLs, and the ids of all commands' processes."""
     register_model()
-    rpc_port, *ports = _free_ports(1 + len(layout.ranks_by_server()))
+    rpc_port, *ports = free_ports(1 + len(layout.ranks_by_server()))
     shared = engine_arguments(layout, options) | {
         "data_parallel_address": "127.0.0.1",
         "data_parallel_rpc_port": rpc_port,
@@ -60,11 +59,3 @@ def _fork_serve(arguments: list[str]) -> int:
     except BaseException:
         traceback.print_exc()
     os._exit(1)
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.bind(("127.0.0.1", 0))
-        return [each.getsockname()[1] for each in sockets]

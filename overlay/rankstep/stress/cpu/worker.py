@@ -19,7 +19,7 @@ from rankstep.stress import model
 from rankstep.stress.cpu import probe
 from rankstep.stress.cpu.batch import Batch
 from rankstep.stress.cpu.device import DeviceQueue
-from rankstep.stress.cpu.environment import BLOCK_SIZE, MAX_MODEL_LENGTH, MAX_SEQUENCES
+from rankstep.stress.cpu.environment import BLOCK_SIZE, LAYOUT, MAX_MODEL_LENGTH, MAX_SEQUENCES
 from rankstep.stress.cpu.hooks import ScenarioHooks
 from rankstep.stress.cpu.moe import ExpertShard
 from rankstep.stress.history import Writer
@@ -47,17 +47,20 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
             store = dist.HashStore()  # type: ignore[attr-defined]
             dist.init_process_group("gloo", store=store, rank=0, world_size=1)
         else:
+            address = parallel.data_parallel_master_ip
             dist.init_process_group(
                 "gloo",
-                init_method=f"tcp://127.0.0.1:{parallel.get_next_dp_init_port()}",
+                init_method=f"tcp://{address}:{parallel.get_next_dp_init_port()}",
                 rank=self._dp_rank * parallel.tensor_parallel_size + self._tp_rank,
                 world_size=workers,
             )
-        probe.introduce_worker(Path.cwd(), self._dp_rank)
+        if Path(LAYOUT).exists():
+            probe.introduce_worker(Path.cwd(), self._dp_rank)
 
     def load_model(self, **_: Any) -> None:
         tp = self.parallel_config.tensor_parallel_size
-        self._shard = ExpertShard(dist.group.WORLD, dist.new_group(), MAX_SEQUENCES, tp)
+        # As on GPUs, forwards have a group of their own, and updates use the default one.
+        self._shard = ExpertShard(dist.new_group(), dist.group.WORLD, MAX_SEQUENCES, tp)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         spec_class = getattr(kv_cache_interface, "FullAttentionSpec", None)

@@ -53,6 +53,8 @@ class Scenario:
         for number in itertools.islice(itertools.count(1), self.planned_cycles(options)):
             await cycle(group, random.Random(f"{options.seed}/{number}"))
             group.history.record("cycle", number=number)
+            if group.stopping:
+                return
             if options.seconds and time.monotonic() - started >= options.seconds:
                 break
         if not self.kills_group:

@@ -3,54 +3,68 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+import contextlib
+import ssl
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import aiohttp
 
 from rankstep.stress.servers.server import Chunk
 
+_CONNECT_SECONDS = 15
+_LONGEST_ERROR = 2000
+
 
 class HttpError(Exception):
-    pass
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class HttpServer:
-    def __init__(self, url: str, ranks: range) -> None:
-        self.ranks = ranks
+    def __init__(
+        self, url: str, ranks: range, api_key: str = "", tls: ssl.SSLContext | bool = True
+    ) -> None:
+        self.url, self.ranks = url, ranks
         self._session = aiohttp.ClientSession(
-            url,
-            connector=aiohttp.TCPConnector(force_close=True, limit=0),
-            timeout=aiohttp.ClientTimeout(total=None),
+            connector=aiohttp.TCPConnector(force_close=True, limit=0, ssl=tls),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         )
         self._requests: dict[str, asyncio.Task[Any]] = {}
+
+    async def close(self) -> None:
+        for request in self._requests.values():
+            request.cancel()
+        await self._session.close()
 
     async def wait_until_up(self) -> None:
         while True:
             try:
-                await self._send("GET", "/health")
+                await self.send("GET", "/health")
                 return
             except aiohttp.ClientConnectionError:
                 await asyncio.sleep(0.1)
 
     async def pause(self, mode: str, clear_cache: bool) -> None:
-        await self._send("POST", "/pause", params={"mode": mode, "clear_cache": str(clear_cache)})
+        await self.send("POST", "/pause", params={"mode": mode, "clear_cache": str(clear_cache)})
 
     async def resume(self) -> None:
-        await self._send("POST", "/resume")
+        await self.send("POST", "/resume")
 
     async def sleep(self, level: int, mode: str) -> None:
-        await self._send("POST", "/sleep", params={"level": level, "mode": mode})
+        await self.send("POST", "/sleep", params={"level": level, "mode": mode})
 
     async def wake_up(self, tags: list[str] | None) -> None:
-        await self._send("POST", "/wake_up", params=[("tags", tag) for tag in tags or ()])
+        await self.send("POST", "/wake_up", params=[("tags", tag) for tag in tags or ()])
 
     async def is_paused(self) -> bool:
-        return bool((await self._send("GET", "/is_paused"))["is_paused"])
+        return bool((await self.send("GET", "/is_paused"))["is_paused"])
 
     async def rpc(self, method: str, *args: str, timeout: float | None = None) -> Any:
         body = {"method": method, "args": args, "timeout": timeout}
-        return (await self._send("POST", "/collective_rpc", json=body))["results"]
+        return (await self.send("POST", "/collective_rpc", json=body) or {}).get("results")
 
     async def abort(self, request_id: str) -> None:
         """As clients do: by hanging up."""
@@ -58,7 +72,7 @@ class HttpServer:
             request.cancel()
 
     async def generate(
-        self, request_id: str, rank: int | None, prompt: list[int], max_tokens: int
+        self, request_id: str, rank: int | None, prompt: str | list[int], max_tokens: int
     ) -> AsyncIterator[Chunk]:
         body = {
             "prompt": prompt,
@@ -70,7 +84,7 @@ class HttpServer:
         choice = rank is not None and len(self.ranks) > 1
         headers = {"X-data-parallel-rank": str(self.ranks.index(rank or 0))} if choice else {}
         request = self._requests[request_id] = asyncio.create_task(
-            self._send("POST", "/v1/completions", json=body, headers=headers)
+            self.send("POST", "/v1/completions", json=body, headers=headers)
         )
         await asyncio.wait([request])
         del self._requests[request_id]
@@ -80,8 +94,23 @@ class HttpServer:
             [completion] = request.result()["choices"]
             yield completion["token_ids"] or [], completion["finish_reason"]
 
-    async def _send(self, verb: str, path: str, **content: Any) -> Any:
-        async with self._session.request(verb, path, **content) as response:
+    async def send(self, verb: str, path: str, **content: Any) -> Any:
+        # A redirect could lead the key, or a pause, to another server.
+        request = self._session.request(verb, self.url + path, allow_redirects=False, **content)
+        async with request as response:
             if response.status != 200:
-                raise HttpError(f"{path} answered {response.status}: {await response.text()}")
+                text = (await response.text(errors="replace"))[:_LONGEST_ERROR]
+                raise HttpError(f"{path} answered {response.status}: {text}", response.status)
             return await response.json(content_type=None)
+
+
+@contextlib.asynccontextmanager
+async def connected(
+    urls: Sequence[str], api_key: str, tls: ssl.SSLContext | bool
+) -> AsyncIterator[list[HttpServer]]:
+    """Their ranks are not known yet."""
+    servers = [HttpServer(url, range(0), api_key, tls) for url in urls]
+    try:
+        yield servers
+    finally:
+        await asyncio.gather(*(server.close() for server in servers))

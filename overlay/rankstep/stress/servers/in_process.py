@@ -35,7 +35,7 @@ class InProcessServer:
         await self.llm.abort(request_id)
 
     async def generate(
-        self, request_id: str, rank: int | None, prompt: list[int], max_tokens: int
+        self, request_id: str, rank: int | None, prompt: str | list[int], max_tokens: int
     ) -> AsyncIterator[Chunk]:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 

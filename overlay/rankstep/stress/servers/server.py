@@ -27,5 +27,5 @@ class Server(Protocol):
     async def abort(self, request_id: str) -> None: ...
 
     def generate(
-        self, request_id: str, rank: int | None, prompt: list[int], max_tokens: int
+        self, request_id: str, rank: int | None, prompt: str | list[int], max_tokens: int
     ) -> AsyncIterator[Chunk]: ...

@@ -8,22 +8,22 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from rankstep.errors import UsageError
+from rankstep.stress.arms import RECORDS, also_for_ray, arm_variables
 from rankstep.stress.cpu.cluster import root_cause
 from rankstep.stress.display import Display
 from rankstep.stress.process_tree import ProcessTree
 from rankstep.stress.run_folder import RunFolder
-from rankstep.stress.trtllm.ranks import arm_variables
 from rankstep.stress.verdict import Result, Verdict
 
 STARTS = ("cold-start", "warm-start")
 DEFAULT_STARTS = 5
 # Upstream allows the warm-up alone half of this.
 START_SECONDS = 3600
+_GRACE_SECONDS = 5
 
 
 def engine_arguments(model: str, tp: int, words: Sequence[str]) -> dict[str, Any]:
@@ -45,7 +45,13 @@ def engine_arguments(model: str, tp: int, words: Sequence[str]) -> dict[str, Any
     return arguments
 
 
-def run_arm(arm: str, folder: RunFolder, display: Display, arguments: dict[str, Any]) -> None:
+def start_command(arguments: dict[str, Any], launcher: Sequence[str]) -> list[str]:
+    """A launcher such as srun may run it in a container, where this Python is not."""
+    python = [*launcher, "python3"] if launcher else [sys.executable]
+    return [*python, "-m", "rankstep.stress.trtllm.engine_start", json.dumps(arguments)]
+
+
+def run_arm(arm: str, folder: RunFolder, display: Display, command: Sequence[str]) -> None:
     options, arm_folder = folder.options, folder.new_arm_folder(arm)
     planned = options.cycles or DEFAULT_STARTS
     outcomes: dict[str, list[tuple[str, str]]] = {kind: [] for kind in STARTS}
@@ -56,9 +62,7 @@ def run_arm(arm: str, folder: RunFolder, display: Display, arguments: dict[str, 
             for kind in STARTS:
                 display.running(arm, kind, number - 1, planned)
                 log = arm_folder / f"{number}-{kind}.log"
-                outcome, detail = _start(
-                    arguments, arm, cache, log, options.timeout or START_SECONDS
-                )
+                outcome, detail = _start(command, arm, cache, log, options.timeout or START_SECONDS)
                 outcomes[kind].append((outcome, f"start {number} {detail}"))
                 if outcome == "failed" and not cache.exists() and number == 1:
                     raise UsageError(f"the engine failed before it had tuned: {detail}")
@@ -72,18 +76,22 @@ def run_arm(arm: str, folder: RunFolder, display: Display, arguments: dict[str, 
 
 
 def _start(
-    arguments: dict[str, Any], arm: str, cache: Path, log: Path, seconds: float
+    command: Sequence[str], arm: str, cache: Path, log: Path, seconds: float
 ) -> tuple[str, str]:
-    command = [sys.executable, "-m", "rankstep.stress.trtllm.engine_start", json.dumps(arguments)]
-    environment = {**os.environ, **arm_variables(arm), "TLLM_AUTOTUNER_CACHE_PATH": str(cache)}
-    with closing(ProcessTree(command, None, environment, log)) as engine:
+    records = log.with_suffix(f".{RECORDS}")
+    variables = arm_variables(arm, records) | {"TLLM_AUTOTUNER_CACHE_PATH": str(cache)}
+    environment = {**os.environ, **also_for_ray(variables)}
+    engine = ProcessTree([command], None, environment, log)
+    try:
         deadline = time.monotonic() + seconds
         while engine.alive():
             if time.monotonic() > deadline:
-                return "hung", f"made no token in {seconds:g} s (see {log})"
+                return "hung", f"made no token in {seconds:g} s (see {log}, and diagnose {records})"
             time.sleep(0.1)
         if engine.exit_status:
-            return "failed", f"ended in {root_cause(log.read_text(errors='replace'))} (see {log})"
+            return "failed", f"ended in {root_cause(engine.output())} (see {log})"
+    finally:
+        engine.close(_GRACE_SECONDS)
     return "passed", ""
 
 

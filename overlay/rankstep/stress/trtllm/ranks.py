@@ -44,7 +44,13 @@ _FIXED = {
 
 class Ranks:
     def __init__(
-        self, folder: Path, arm: str, subject: Subject, grid: Grid, without_overlay: int | None, record: bool
+        self,
+        folder: Path,
+        arm: str,
+        subject: Subject,
+        grid: Grid,
+        without_overlay: int | None,
+        record: bool,
     ) -> None:
         self.setup = grid, without_overlay
         self.log, self._scratch = folder / "ranks.log", folder / "scratch"
@@ -70,7 +76,7 @@ class Ranks:
             folders = search_path.split(os.pathsep)
             environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders))
         command = [sys.executable, "-m", "rankstep.stress.trtllm.launch", json.dumps(brief)]
-        self._tree = ProcessTree(command, self._scratch, environment, self.log)
+        self._tree = ProcessTree([command], self._scratch, environment, self.log)
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
