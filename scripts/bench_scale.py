@@ -55,7 +55,8 @@ def time_report(out: Path) -> None:
             part = Path(scratch, "overlay/hammer/history.jsonl")
             part.parent.mkdir(parents=True)
             shutil.copy(out / "run.json", scratch)
-            with shutil.copy(whole, part).open("r+b") as file:
+            shutil.copy(whole, part)
+            with part.open("r+b") as file:
                 size = file.truncate(int(whole.stat().st_size * share))
             before = psutil.Process().cpu_times()
             subprocess.run([*_RANKSTEP, "report", scratch], check=True, stdout=subprocess.DEVNULL)

@@ -10,6 +10,7 @@ import enum
 import fcntl
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -145,7 +146,7 @@ class AutoTuner:
         self.mapping: Any = None
         self._dist: Any = None
         self._has_earlier_stage = False
-        self._depth = 0
+        self._depth = self._first_dealt = 0
 
     @classmethod
     def get(cls) -> AutoTuner:
@@ -216,6 +217,10 @@ class AutoTuner:
         for place, runner in enumerate(runners):
             tactics = runner.get_valid_tactics(input_tensors, profile, **kwargs)
             strategy = tuning_config.distributed_tuning_strategy
+            if ERA >= LATEST:
+                # The deal begins at a rank that depends on the op and the shapes.
+                start = zlib.crc32(repr((custom_op, profile.shapes)).encode()) % self._team()[1]
+                self._first_dealt = start
             for tactic in self._maybe_parallelize_tactics(tactics, strategy):
                 try:
                     arguments = runner, input_tensors, tactic, tuning_config
@@ -276,7 +281,7 @@ class AutoTuner:
 
     def _maybe_parallelize_tactics(self, all_valid_tactics: Any, strategy: Any) -> Any:
         place, size = self._team() if strategy is DistributedTuningStrategy.PARALLEL else (0, 1)
-        return all_valid_tactics[place::size]
+        return all_valid_tactics[(place - self._first_dealt) % size :: size]
 
     def _maybe_sync_cache_data(self, strategy: DistributedTuningStrategy, custom_op: str) -> None:
         if strategy is DistributedTuningStrategy.INDEPENDENT or not self._is_distributed():

@@ -1,0 +1,183 @@
+"""The recorder and `rankstep diagnose`: on real hangs, and on records made for the purpose."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from rankstep.diagnosis.record import Life, Record
+from rankstep.diagnosis.verdict import judge_group
+from rankstep.recorder.record_file import SLOT_BYTES, RecordWriter, read_record
+from support import (
+    CHECKOUT,
+    MAIN,
+    NEWEST,
+    OLDEST,
+    assert_one_line_refusal,
+    python_with,
+    rankstep,
+    run,
+)
+
+# Real records of duplicate-resume on vLLM 0.21.0. Later versions must read them the same.
+STORED = CHECKOUT / "tests" / "data" / "records-format-1"
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("release", "hazards"),
+    [
+        (OLDEST, "pause-rpc back-to-back abort-races-wave kept-request-stalls"),
+        ("0.30.0", "duplicate-resume request-races-resume resume-overlaps-pause one-by-one"),
+        (NEWEST, "overlapping-pause hidden-worker-error silent-death"),
+        (MAIN, "--target=trtllm parallel-one-hits merge-tactic-throws parallel-communicates"),
+    ],
+)
+def test_hang_on_stock_is_named(release, hazards, tmp_path):
+    words = (*hazards.split(), "--stock", "--record", "--json", "--out", tmp_path)
+    results = json.loads(rankstep("stress", *words, release=release).stdout)["results"]
+    wanted = {name: name for name in hazards.split() if not name.startswith("-")}
+    assert {result["scenario"]: result["diagnosed"] for result in results} == wanted
+    assert {path.stat().st_size for path in (tmp_path / "stock/records").iterdir()} == {
+        2 * SLOT_BYTES
+    }
+
+
+@pytest.mark.cluster
+def test_slow_update_and_stopped_rank_are_no_hang(tmp_path):
+    soak = CHECKOUT / "scripts" / "soak_diagnose.py", tmp_path / "run"
+    process = run(python_with(NEWEST), *soak, "--seconds", 12, "--update-seconds", 9)
+    assert process.returncode == 0, process.stdout + process.stderr
+    states = json.loads(process.stdout.splitlines()[-1])
+    assert states["slow"] > states["(stops)"] > 0
+
+
+@pytest.mark.cluster
+def test_full_disk_stops_no_engine(tmp_path):
+    (tmp_path / "full").mkdir()
+    fill = 'mount -t tmpfs -o size=4k none full && exec "$@"'
+    stress = (
+        python_with(MAIN),
+        "-m",
+        "rankstep",
+        "stress",
+        "pause-rpc",
+        "memory-calls",
+        "--out",
+        "run",
+    )
+    command = "unshare", "--mount", "sh", "-c", fill, "-", *stress
+    process = run(*command, cwd=tmp_path, RANKSTEP_DIR=tmp_path / "full")
+    assert process.returncode == 0, process.stderr
+    assert (tmp_path / "run/overlay/vllm.log").read_text().count("cannot record to") == 2
+
+
+def stored():
+    return [read_record(path) for path in sorted(STORED.iterdir())]
+
+
+def rank(number, place="idle", steps=0, still=20, life=Life.LIVE, **facts):
+    record = Record.parse(stored()[0] | {"rank": number, "events": [], "stall": None})
+    view = replace(record.now, place=place, steps=steps, still=still, barren=0, facts=facts)
+    return replace(record, now=view, life=life)
+
+
+def spinning(number):
+    record = rank(number, "dummy", 900, still=0)
+    return replace(record, now=replace(record.now, barren=20, barren_steps=800))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "state"),
+    [
+        (lambda: [rank(0), rank(1)], "idle"),
+        (lambda: [rank(0, paused=True), rank(1, paused=True)], "paused"),
+        (lambda: [rank(0, "forward", 5, 0), rank(1, "dummy", 6, 0)], "running"),
+        (lambda: [rank(0, "rpc", rpcs=1), rank(1, "rpc", rpcs=1)], "slow"),
+        # A peer has finished the RPC and waits to resume; another has not been sent it.
+        (lambda: [rank(0, "rpc", rpcs=1), rank(1, "barrier", rpcs=1)], "slow"),
+        (lambda: [rank(0, "rpc", rpcs=1), rank(1)], "slow"),
+        # One is past the forward's collectives, and its peer samples or compiles.
+        (lambda: [rank(0, "vote", 8), rank(1, "forward", 7)], "slow"),
+        (lambda: [rank(0, "forward", still=10), rank(1)], "slow"),
+        (lambda: [rank(0, "forward"), rank(1, life=Life.STOPPED)], "slow"),
+        (lambda: [rank(0, "forward", still=10), rank(1, life=Life.SILENT)], "slow"),
+        (lambda: [rank(0), rank(1, life=Life.SILENT)], "unclear"),
+        (lambda: [rank(0)], "unclear"),
+        (lambda: [rank(0), rank(1, life=Life.DEAD)], "dead"),
+        (lambda: [spinning(0), spinning(1)], "spinning"),
+        (lambda: [rank(0, "forward"), rank(1)], "deadlocked"),
+        # Both engines are in the RPC, but one's worker still has a forward to run before it.
+        (lambda: [rank(0, "rpc", 4, rpcs=1), rank(1, "rpc", 3, rpcs=1)], "deadlocked"),
+    ],
+)
+def test_state(ranks, state):
+    assert judge_group(ranks()).finding.state.value == state
+
+
+def test_stored_records_give_the_verdict_afterwards():
+    process = rankstep("diagnose", STORED)
+    assert process.returncode == 1
+    assert (
+        "waits in the resume barrier, rank 1 waits in a forward: duplicate-resume" in process.stdout
+    )
+    assert "for resume-guard" in process.stdout
+
+
+def write(folder, records):
+    for record in records:
+        RecordWriter(folder / f"{record['rank']}.rank").write(record)
+
+
+def test_unknown_hang_gets_its_waits_and_stacks(tmp_path):
+    write(tmp_path, [record | {"events": [], "host": "a\x1b[2Jb"} for record in stored()])
+    process = rankstep("diagnose", tmp_path, "--watch")
+    assert process.returncode == 1
+    for words in ("no known hazard", "rank 0 waits for rank 1", "in has_unfinished_dp", "a?[2Jb"):
+        assert words in process.stdout
+
+
+def test_a_thousand_ranks_make_a_short_table(tmp_path):
+    first, second = stored()
+    write(
+        tmp_path, [(second if n == 700 else first) | {"rank": n, "size": 1024} for n in range(1024)]
+    )
+    lines = rankstep("diagnose", tmp_path).stdout.splitlines()
+    assert len(lines) < 12
+    assert "ranks 0-699, 701-1023 wait in the resume barrier, rank 700 waits in" in "".join(lines)
+    assert (
+        len(json.loads(rankstep("diagnose", tmp_path, "--json").stdout)["groups"][0]["ranks"])
+        == 1024
+    )
+
+
+def test_torn_slot_falls_back_to_the_other(tmp_path):
+    writer, path = RecordWriter(tmp_path / "0.rank"), tmp_path / "0.rank"
+    for beat in (1, 2):
+        writer.write({"beat": beat})
+    path.write_bytes(path.read_bytes().replace(b'"beat":2', b'"beat":3'))
+    assert read_record(path) == {"beat": 1}
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "is empty"),
+        (b"\x89PNG", "is no rankstep record"),
+        (b"rankstep-record 1 0 20 1\n{", "is torn"),
+        (b"rankstep-record 2 0 2 1\n{}", "has format 2"),
+        (b"rankstep-record 1 0 2 2745614147\n{}", "is no rank's record"),
+    ],
+)
+def test_bad_record_is_named_and_the_others_count(content, words, tmp_path):
+    (tmp_path / "bad.rank").write_bytes(content)
+    assert_one_line_refusal(rankstep("diagnose", tmp_path), f"bad.rank {words}")
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    process = rankstep("diagnose", tmp_path)
+    assert (process.returncode, f"Left out: bad.rank {words}" in process.stdout) == (1, True)
+
+
+def test_empty_and_missing_folders(tmp_path):
+    assert_one_line_refusal(rankstep("diagnose", tmp_path), "start the job with RANKSTEP_DIR")
+    assert_one_line_refusal(rankstep("diagnose", tmp_path / "no", "--watch"), "is no folder")

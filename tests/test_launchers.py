@@ -1,0 +1,80 @@
+"""The launchers under a real Slurm and a real Ray, and a run over two hosts, with CPU workers."""
+
+import json
+import shlex
+
+import pytest
+
+from rankstep.recorder.record_file import read_record
+from support import CHECKOUT, MAIN, python_with, run
+
+PROGRAMS, SCRIPTS = CHECKOUT / "tests" / "programs", CHECKOUT / "scripts"
+SHORT = ("--cycles", 10, "--update-mb", 1, "--out", "run")
+
+
+def summary_of(process, folder):
+    logs = "".join(log.read_text() for log in folder.glob("rankstep-*.log"))
+    assert process.returncode == 0, process.stderr + logs
+    summary = json.loads((folder / "run/run.json").read_text())
+    assert [(r["arm"], r["verdict"]) for r in summary["results"]] == [("overlay", "holds")]
+    return summary
+
+
+def assert_both_ranks_ran_the_overlay(folder):
+    records = [read_record(path) for path in (folder / "run/overlay/records").iterdir()]
+    assert sorted(record["rank"] for record in records) == [0, 1]
+    assert all("take-turns" in r["fixes"] and r["now"]["facts"]["rpcs"] > 10 for r in records)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("engine", ["vllm", "trtllm"])
+def test_slurm(engine, tmp_path):
+    words = SHORT if engine == "vllm" else ("parallel-one-hits", "--out", "run")
+    launcher = python_with(MAIN), SCRIPTS / "on_slurm.py", "cpu", "--engine", engine, *words
+    process = run("unshare", "--net", PROGRAMS / "in_slurm.sh", *launcher, cwd=tmp_path)
+    summary_of(process, tmp_path)
+    assert "Submitted batch job" in process.stdout
+    if engine == "vllm":
+        assert_both_ranks_ran_the_overlay(tmp_path)
+        assert "launch task StepId=1.0" in (tmp_path / "slurmd.log").read_text()
+
+
+@pytest.mark.cluster
+def test_ray(tmp_path):
+    launcher = python_with(MAIN), SCRIPTS / "on_ray.py", "cpu", *SHORT
+    process = run(python_with(MAIN), PROGRAMS / "in_ray.py", *launcher, cwd=tmp_path)
+    assert "cpu over gloo" in summary_of(process, tmp_path)["evidence"]
+    assert_both_ranks_ran_the_overlay(tmp_path)
+    assert "Actor" in (tmp_path / "run/overlay/vllm.log").read_text()
+
+
+@pytest.mark.cluster
+def test_two_hosts(tmp_path):
+    stress = python_with(MAIN), "-m", "rankstep", "stress", "--cpu-workers", *SHORT
+    summary_of(
+        run("unshare", "--net", PROGRAMS / "on_two_hosts.sh", *stress, cwd=tmp_path), tmp_path
+    )
+    assert_both_ranks_ran_the_overlay(tmp_path)
+    [wire] = json.loads((tmp_path / "wire.json").read_text())
+    assert wire["stats64"]["rx"]["bytes"] > 10 * 2**20
+
+
+def dry_run(script, *arguments, **variables):
+    process = run(python_with(MAIN), SCRIPTS / script, *arguments, "--dry-run", **variables)
+    assert process.returncode == 0, process.stderr
+    return [shlex.split(line) for line in process.stdout.splitlines()]
+
+
+def test_presets_and_a_model_name_stay_what_they_are():
+    model = "org/a b; $(false)"
+    submit, stress = dry_run("on_slurm.py", "h20", "--model", model, "--nodes", 2, "--image", "x")
+    assert {"--nodes=2", "--gpus-per-node=8"} <= set(submit)
+    assert model in shlex.split(submit[-1])
+    assert stress[stress.index("--dp") + 1] == "16"
+    assert f"--model={model}" in stress
+    assert len([word for word in stress if "--container-image=x" in word]) == 2
+    _, stress = dry_run("on_slurm.py", "GB300", "--engine", "trtllm", "--model", model)
+    assert stress[stress.index("--tp") + 1] == "4"
+    assert stress[-2].endswith("--ntasks-per-node=4 --mpi=pmix trtllm-llmapi-launch")
+    [stress] = dry_run("on_ray.py", "gb300", "--engine", "trtllm", "--model", model)
+    assert stress[-1] == "orchestrator_type=ray"
