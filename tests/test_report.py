@@ -40,7 +40,7 @@ def test_page_junit_and_trace(folder):
     assert not {"script", "link", "src"} & tags
     for words in ("Stock fails pause-rpc", "dummy: never ends", "update: never ends", "median"):
         assert words in text
-    assert "cycles without a hang: the hang rate is below" in text
+    assert "no hang in 1 cycle: the hang rate is below 95%" in text
     assert [(s.get("name"), s.get("failures")) for s in junit] == [("stock", "0"), ("overlay", "0")]
     assert {"dummy (never ended)", "forward", "pause_generation"} <= {e["name"] for e in trace}
 

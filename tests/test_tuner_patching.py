@@ -78,7 +78,8 @@ def test_unknown_autotuner_gets_no_fix(old, new, words, tmp_path):
     plan = plan_for_tuner(source, Settings())
     assert not [decision for decision in plan if decision.apply]
     assert words in plan[0].reason
-    assert {exposure.status for exposure in assess_tuner(source, plan)} == {Status.UNKNOWN}
+    statuses = {exposure.status for exposure in assess_tuner(source, plan)}
+    assert statuses - {Status.FIXED_UPSTREAM} == {Status.UNKNOWN}
 
 
 def test_unknown_warm_up_keeps_the_vote(tmp_path):

@@ -67,7 +67,7 @@ def _cell(place: int, result: _Result) -> str:
     if result["verdict"] != "holds":
         when = f"in cycle {cycles + 1:,}" if verdict == "hang" else f"after {cycles:,} cycles"
         return f'<a href="#r{place}"><b class="{verdict}">{verdict}</b></a> <small>{when}</small>'
-    bound = describe_bound(cycles) if cycles > 1 else ""
+    bound = describe_bound(cycles) if cycles else ""
     proof = "; ".join(filter(None, (result.get("outcome"), bound, result.get("tested"))))
     return f'<b class="holds">holds</b> <small>{_text(proof)}</small>'
 

@@ -12,4 +12,5 @@ def hang_rate_bound(clean_cycles: int) -> float:
 
 def describe_bound(clean_cycles: int) -> str:
     rate = f"{100 * hang_rate_bound(clean_cycles):.2g}%"
-    return f"{clean_cycles:,} cycles without a hang: the hang rate is below {rate} a cycle, at 95%"
+    cycles = f"{clean_cycles:,} cycle{'s' * (clean_cycles != 1)}"
+    return f"no hang in {cycles}: the hang rate is below {rate} a cycle, at 95% confidence"
