@@ -12,11 +12,13 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "overlay"))
 
 import releases
+from patched import patched_copy, vllm_series
 from rankstep.fixes import FIXES
 from rankstep.fixes.vllm.eras import KNOWN_SHAPES, shape_of
 from rankstep.patching.fix import Need
@@ -34,6 +36,13 @@ def record(sources: dict[str, Source]) -> Shapes:
             known, shape = shapes.setdefault(function, {}), shape_of(function, source)
             known[shape] = f"{known.get(shape, '')} {release}".strip()
     return dict(sorted(shapes.items()))
+
+
+def patched_sources(sources: dict[str, Source], scratch: Path) -> dict[str, Source]:
+    return {
+        f"{s.base}+patches": Source(patched_copy(s, sources[s.base].folder, scratch / s.base))
+        for s in vllm_series()
+    }
 
 
 def describe_changes(shapes: Shapes, release: str, source: Source, before: Source) -> list[str]:
@@ -57,7 +66,8 @@ def main() -> int:
         sources = {release: Source(folder) for release, folder in fetch_all(names).items()}
     except subprocess.CalledProcessError:
         parser.exit(2, "record_shapes: a wheel could not be fetched; nothing was changed\n")
-    shapes = record(sources)
+    with tempfile.TemporaryDirectory() as scratch:
+        shapes = record(sources | patched_sources(sources, Path(scratch)))
     KNOWN_SHAPES.write_text(json.dumps(shapes, indent=2) + "\n")
     if new:
         before = sources[names[max(0, names.index(new) - 1)]]

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Fetch, from each release's official wheel, the files that the shape check reads."""
+"""Fetch, from each release's official wheel, the files that the shapes and patches concern."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "scripts"))
 from make_env import bootstrap_uv, environments_folder, install
 from releases import every_release
 
-_WANTED = re.compile(r"vllm/(v1/(engine|executor|core/sched)/\w+|config/parallel)\.py")
+_WANTED = re.compile(
+    r"vllm/(v1/(engine|executor|core/sched)/\w+|config/parallel|v1/worker/worker_base)\.py"
+)
 
 
 class _RemoteFile(io.RawIOBase):
@@ -65,7 +67,8 @@ def source_folder(release: str) -> Path:
 
 def fetch(release: str) -> Path:
     folder = source_folder(release)
-    if not folder.exists():
+    if not (folder / "v1/worker/worker_base.py").exists():
+        shutil.rmtree(folder, ignore_errors=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
             try:
@@ -85,12 +88,17 @@ def _index() -> str:
     return text.partition("Package Index (default")[2].partition(")")[0].strip()
 
 
-def _extract_by_ranges(release: str, target: str) -> None:
+def link_to(release: str, suffix: str) -> str:
     page = f"{_index().rstrip('/')}/vllm/"
     with urllib.request.urlopen(page, timeout=120) as response:
         links = re.findall(r'href="([^"#]+)', response.read().decode())
-    *_, link = (name for name in links if f"vllm-{release}-" in name and name.endswith(".whl"))
-    remote = io.BufferedReader(_RemoteFile(urllib.parse.urljoin(page, link)), 2**20)
+    own = re.compile(rf"vllm-{re.escape(release)}(-.*)?{re.escape(suffix)}$")
+    *_, link = filter(own.search, links)
+    return str(urllib.parse.urljoin(page, link))
+
+
+def _extract_by_ranges(release: str, target: str) -> None:
+    remote = io.BufferedReader(_RemoteFile(link_to(release, ".whl")), 2**20)
     with zipfile.ZipFile(remote) as wheel:
         wheel.extractall(target, [name for name in wheel.namelist() if _WANTED.fullmatch(name)])
 

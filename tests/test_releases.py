@@ -23,7 +23,8 @@ def sources():
     return {release: Source(folder / release / "vllm") for release in releases.every_release()}
 
 
-def test_every_release_has_its_shapes_recorded_and_gets_all_that_it_needs(sources):
+def test_every_release_has_its_shapes_recorded_and_gets_all_that_it_needs(sources, tmp_path):
+    sources = sources | record_shapes.patched_sources(sources, tmp_path)
     assert record_shapes.record(sources) == json.loads(KNOWN_SHAPES.read_text())
     for release, source in sources.items():
         gaps = [d.reason for d in make_plan(FIXES, source, Settings()) if d.leaves_gap]

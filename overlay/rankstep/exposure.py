@@ -26,6 +26,7 @@ class Status(str, Enum):
     REPORTED = "reported"
     EXPOSED = "exposed"
     FIXED_UPSTREAM = "fixed-upstream"
+    PATCHED = "patched"
     NOT_APPLICABLE = "not-applicable"
     UNKNOWN = "unknown"
 
@@ -35,6 +36,7 @@ _WITHOUT_FIX = {
     Need.UNSUPPORTED: Status.EXPOSED,
     Need.UNKNOWN: Status.UNKNOWN,
     Need.FIXED_UPSTREAM: Status.FIXED_UPSTREAM,
+    Need.PATCHED: Status.PATCHED,
     Need.NOT_APPLICABLE: Status.NOT_APPLICABLE,
 }
 
@@ -81,7 +83,10 @@ def assess(plan: list[Decision]) -> list[Exposure]:
     source = Source.installed("vllm")
     if source is None:
         return []
-    return [_assess(hazard, outside_installed(hazard.era, source), plan) for hazard in HAZARDS]
+    return [
+        _assess(hazard, _patched(hazard, source) or outside_installed(hazard.era, source), plan)
+        for hazard in HAZARDS
+    ]
 
 
 def plan_for_tuner(source: Source | None, settings: Settings) -> list[Decision]:
@@ -94,7 +99,11 @@ def assess_tuner(source: Source | None, plan: list[Decision]) -> list[Exposure]:
     # An era means nothing in an autotuner that is not the known one.
     known = plan[0].need is Need.NEEDED
     return [
-        _assess(hazard, contract.outside(hazard.era, source) if known else None, plan)
+        _assess(
+            hazard,
+            (_patched(hazard, source) or contract.outside(hazard.era, source)) if known else None,
+            plan,
+        )
         for hazard in TUNER_HAZARDS
     ]
 
@@ -109,6 +118,11 @@ def outside_installed(era: Era, source: Source | None = None) -> Finding | None:
         if source := source or Source.installed("vllm"):
             return outside(era, source)
     return None
+
+
+def _patched(hazard: Hazard, source: Source) -> Finding | None:
+    names = [patch.name for patch in source.patches if hazard.id in patch.listed("Cures")]
+    return Finding(Need.PATCHED, f"by the patch {names[0]}") if names else None
 
 
 def _assess(hazard: Hazard, finding: Finding | None, plan: list[Decision]) -> Exposure:

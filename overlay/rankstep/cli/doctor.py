@@ -109,7 +109,11 @@ def _lines(report: dict[str, Any]) -> list[str]:
         lines.append("Hazards (vLLM: MoE models with data parallelism; TensorRT-LLM: TP above 1)")
         for hazard in report["hazards"]:
             lines.append(f"  {hazard['id']:<26}{hazard['status']:<16}{hazard['reason']}")
-            if hazard["status"] not in (Status.FIXED_UPSTREAM, Status.NOT_APPLICABLE):
+            if hazard["status"] not in (
+                Status.FIXED_UPSTREAM,
+                Status.PATCHED,
+                Status.NOT_APPLICABLE,
+            ):
                 lines.append(f"  {'':<26}symptom: {hazard['symptom']}")
         lines += ["", "Fixes"]
         for fix in report["fixes"]:
@@ -117,6 +121,8 @@ def _lines(report: dict[str, Any]) -> list[str]:
                 lines.append(f"  {fix['name']:<26}{'applies':<16}{fix['summary']}")
             elif fix["need"] == Need.NOT_ENABLED:
                 lines.append(f"  {fix['name']:<26}{'opt-in':<16}{fix['summary']}")
+            elif fix["need"] == Need.PATCHED:
+                lines.append(f"  {fix['name']:<26}{'not needed':<16}{fix['reason']}")
             elif fix["need"] not in (Need.FIXED_UPSTREAM, Need.NOT_APPLICABLE):
                 lines.append(f"  {fix['name']:<26}{'left out':<16}{fix['reason']}")
     if engines["tensorrt_llm"]:

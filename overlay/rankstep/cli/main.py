@@ -10,10 +10,16 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rankstep import __version__
-from rankstep.cli import diagnose, doctor, report, stress
+from rankstep.cli import diagnose, doctor, patches, report, stress
 from rankstep.errors import ExitStatus, UsageError
 
-_COMMANDS = {"doctor": doctor, "stress": stress, "diagnose": diagnose, "report": report}
+_COMMANDS = {
+    "doctor": doctor,
+    "stress": stress,
+    "diagnose": diagnose,
+    "report": report,
+    "patches": patches,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -15,6 +15,7 @@ Method = Callable[..., Any]
 class Need(str, Enum):
     NEEDED = "needed"
     FIXED_UPSTREAM = "fixed-upstream"
+    PATCHED = "patched"
     NOT_APPLICABLE = "not-applicable"
     NOT_ENABLED = "not-enabled"
     UNSUPPORTED = "unsupported"

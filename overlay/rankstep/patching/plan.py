@@ -19,14 +19,16 @@ class Decision:
 
     @property
     def leaves_gap(self) -> bool:
-        harmless = (Need.FIXED_UPSTREAM, Need.NOT_APPLICABLE, Need.NOT_ENABLED)
+        harmless = (Need.FIXED_UPSTREAM, Need.PATCHED, Need.NOT_APPLICABLE, Need.NOT_ENABLED)
         return not self.apply and self.need not in harmless
 
 
 def make_plan(fixes: Sequence[Fix], source: Source, settings: Settings) -> list[Decision]:
     plan: dict[str, Decision] = {}
+    replaced = {name: p.name for p in source.patches for name in p.listed("Replaces-Fixes")}
     for fix in fixes:
-        decision = _decide(fix, _judge(fix, source), settings)
+        finding = Finding(Need.PATCHED, f"by the patch {replaced.get(fix.name)}")
+        decision = _decide(fix, finding if fix.name in replaced else _judge(fix, source), settings)
         if decision.apply and (lost := [plan[n] for n in fix.needs if plan[n].leaves_gap]):
             decision = Decision(fix, lost[0].need, False, lost[0].reason)
         plan[fix.name] = decision

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import ast
+import functools
 import hashlib
 import importlib.util
 from pathlib import Path
+
+from rankstep.patchset.presence import present_patches
+from rankstep.patchset.series import Patch
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _WITHOUT_EFFECT = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
@@ -27,6 +31,10 @@ class Source:
         spec = importlib.util.find_spec(package)
         # A bare folder of that name, such as a checkout, is found too, but has no origin.
         return cls(Path(spec.origin).parent) if spec and spec.origin else None
+
+    @functools.cached_property
+    def patches(self) -> list[Patch]:
+        return present_patches(self.folder, self.folder.name)
 
     def fingerprint(self, function: str) -> str | None:
         """Equal for the same logic, whatever the layout, comments, annotations or log lines."""

@@ -1,0 +1,33 @@
+"""A pytest plugin that moves upstream's DP tests onto the CPU cluster's model and worker."""
+
+from __future__ import annotations
+
+import importlib
+import time
+from typing import Any
+
+from rankstep.stress.cpu import environment
+
+# Their requests are longer than the harness's, and they expect some to be under way at a pause.
+environment.MAX_MODEL_LENGTH, environment.MAX_SEQUENCES = 1024, 64
+_FORWARD_SECONDS = 0.006
+
+
+def pytest_sessionstart() -> None:
+    from rankstep.stress.cpu import moe, naps
+    from rankstep.stress.cpu.arguments import worker_arguments
+
+    tests: Any = importlib.import_module("tests.v1.distributed.test_async_llm_dp")
+    engine_arguments, forward = tests.AsyncEngineArgs, moe.ExpertShard.forward
+
+    def slow_forward(shard: Any, hidden: Any) -> Any:
+        time.sleep(_FORWARD_SECONDS)
+        return forward(shard, hidden)
+
+    def on_cpu(**given: Any) -> Any:
+        return engine_arguments(**worker_arguments() | given | {"model": environment.MODEL_FOLDER})
+
+    naps.sleep_instead_of_yielding()
+    moe.register_model()
+    moe.ExpertShard.forward = slow_forward  # type: ignore[assignment]
+    tests.AsyncEngineArgs = on_cpu

@@ -1,0 +1,89 @@
+#!/usr/bin/env python3
+"""Run each vLLM series on its release, and update patches/results.json and the docs' table.
+
+With RANKSTEP=off the patched tree must hold in what its patches claim, and in `hammer`. With the
+overlay on top it must hold in everything.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from hazard_table import CHECKOUT, read_results
+from patched import patched_copy, vllm_series
+from rankstep.hazards import HAZARDS
+from rankstep.patchset.series import ROOT, Series
+
+RESULTS = ROOT / "results.json"
+PAGE = CHECKOUT / "docs" / "patches.md"
+_START, _END = "<!-- ci/patch_matrix.py -->\n", "<!-- end -->"
+_ALSO = ("hammer", "retries")
+
+
+def claims(series: Series) -> list[str]:
+    return [hazard for patch in series.patches for hazard in patch.listed("Cures")]
+
+
+def run(series: Series, arm: str, out: Path) -> dict[str, str]:
+    make_env = [sys.executable, str(CHECKOUT / "scripts" / "make_env.py"), series.base]
+    python = Path(subprocess.check_output(make_env, text=True).strip())
+    [package] = python.parent.parent.glob("lib/*/site-packages/vllm")
+    tree = patched_copy(series, package, out / "tree").parent
+    words = [*claims(series), *_ALSO, "--stock"] if arm == "alone" else ["--all"]
+    command = [CHECKOUT / "scripts/offline", python, "-m", "rankstep", "stress", *words]
+    variables = os.environ | {"PYTHONPATH": str(tree), "RANKSTEP": "strict"}
+    if subprocess.call([*map(str, command), f"--out={out / 'run'}"], env=variables) not in (
+        0,
+        1,
+        3,
+    ):
+        raise SystemExit(f"patch_matrix: the run in {out} did not finish, and was not recorded")
+    results = json.loads((out / "run/run.json").read_text())["results"]
+    return {result["scenario"]: result["verdict"] for result in results}
+
+
+def page_with_table() -> str:
+    measured, on_stock, columns = json.loads(RESULTS.read_text()), read_results(), vllm_series()
+    rows = [["Hazard", *(series.base for series in columns)], ["---", *[":-:"] * len(columns)]]
+    for hazard in HAZARDS:
+        cells = []
+        for series in columns:
+            cured = measured.get(series.name, {}).get(hazard.id, [""])[-1] == "holds"
+            exposed = on_stock[series.base]["stock"][hazard.id] != "holds"
+            cells.append("diff" if cured else "**overlay**" if exposed else "·")
+        rows.append([f"`{hazard.id}`", *cells])
+    before, _, rest = PAGE.read_text().partition(_START)
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return before + _START + table + rest[rest.index(_END) :]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("releases", nargs="*", help="default: each that has a series")
+    parser.add_argument("--arm", choices=["alone", "with-overlay"], help="run only this one")
+    options = parser.parse_args()
+    out, status = CHECKOUT / "rankstep-runs" / time.strftime("patch-matrix-%Y%m%d-%H%M%S"), 0
+    for series in (s for s in vllm_series() if s.base in (options.releases or [s.base])):
+        for arm in [options.arm] if options.arm else ["alone", "with-overlay"]:
+            verdicts = run(series, arm, out / series.base / arm)
+            status |= set(verdicts.values()) != {"holds"}
+            if arm == "alone":
+                before, measured = (
+                    read_results()[series.base]["stock"],
+                    json.loads(RESULTS.read_text()),
+                )
+                measured[series.name] = {h: [before[h], verdicts[h]] for h in claims(series)}
+                lines = [f'"{name}": {json.dumps(rows)}' for name, rows in sorted(measured.items())]
+                RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+                PAGE.write_text(page_with_table())
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
