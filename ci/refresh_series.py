@@ -2,7 +2,7 @@
 """Carry a vLLM series over to another release.
 
 A patch that still applies is named by its path, one that is there already is dropped, and the rest
-are merged three ways. After a conflict, settle it in the work folder, `git add`, and run this again.
+are merged three ways. Settle a conflict in the work folder, `git add`, and run this again.
 """
 
 from __future__ import annotations

@@ -16,8 +16,8 @@ _RAN_ON = {
 
 def describe(series: Series, patch: Patch) -> str:
     measured = json.loads((ROOT / "results.json").read_text()).get(series.name, {})
-    hazards, target = patch.listed("Cures"), " --target trtllm" * (series.project == "trtllm")
-    source = " --source ." * (series.project == "trtllm")
+    hazards = patch.listed("Cures")
+    target = " --target trtllm --source ." * (series.project == "trtllm")
     rows = [
         f"| `{hazard}` | {' | '.join(measured.get(hazard, ['not measured'] * 2))} |"
         for hazard in hazards
@@ -25,9 +25,9 @@ def describe(series: Series, patch: Patch) -> str:
     tests = [file for file in patch.files if file.startswith("tests/")]
     result = [
         *(f"- Regression test: `pytest {test}`" for test in tests),
-        f"- Reproduction, without a GPU: `rankstep stress{target}{source} {' '.join(hazards)} --stock`",
-        f"\nMeasured with the whole series, on {_RAN_ON[series.project].format(base=series.base)}\n",
-        "| Scenario | Before | After |\n|---|---|---|",
+        f"- Reproduction, without a GPU: `rankstep stress{target} {' '.join(hazards)} --stock`",
+        "\nMeasured with the whole series, on " + _RAN_ON[series.project].format(base=series.base),
+        "\n| Scenario | Before | After |\n|---|---|---|",
         *rows,
     ]
     why, _, what = patch.description.partition("\n\n")
