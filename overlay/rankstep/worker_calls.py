@@ -1,7 +1,7 @@
 """Methods that `rankstep stress` calls on vLLM's workers, through `collective_rpc`.
 
 They are added to the base class, so they take no worker-extension slot. Over HTTP their arguments
-are strings. Nothing calls them but a stress run.
+are strings. Nothing calls them but a stress run or a benchmark.
 """
 
 from __future__ import annotations
@@ -9,14 +9,18 @@ from __future__ import annotations
 import json
 import socket
 import sys
+import time
+from collections import deque
 from types import ModuleType
 from typing import Any
 
 from rankstep import __version__
+from rankstep.patching.fix import Method
 from rankstep.patching.ledger import LEDGER
 
 MODULE = "vllm.v1.worker.worker_base"
 _CHUNK_BYTES = 16 * 2**20
+_MOST_FORWARDS = 10_000
 _KEY = "rankstep/worker/{rank}"
 
 
@@ -59,11 +63,38 @@ def rankstep_all_reduce(worker: Any, version: str, megabytes: str) -> None:
         raise RuntimeError(f"update {version} was paired with another one on some rank")
 
 
+def rankstep_forward_times(worker: Any) -> dict[str, Any]:
+    """When the forwards since the last call returned. The first call begins the log."""
+    if not hasattr(worker, "_rankstep_forward_ends"):
+        worker._rankstep_forward_ends = deque(maxlen=_MOST_FORWARDS)
+        for name in ("execute_model", "execute_dummy_batch"):
+            setattr(worker, name, _logged(getattr(worker, name), worker._rankstep_forward_ends))
+    ends = list(worker._rankstep_forward_ends)
+    worker._rankstep_forward_ends.clear()
+    return {"now": time.time(), "ends": ends}
+
+
+def _logged(forward: Method, ends: deque[float]) -> Method:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        step = next(iter((*args, *kwargs.values())), None)
+        if getattr(step, "total_num_scheduled_tokens", 1):
+            ends.append(time.time())
+        return result
+
+    return wrapper
+
+
 def _device_of(worker: Any) -> Any:
     return sys.modules["torch"].device(getattr(worker, "device", None) or "cpu")
 
 
 def install(module: ModuleType) -> None:
-    for method in (rankstep_introduce, rankstep_introductions, rankstep_all_reduce):
+    for method in (
+        rankstep_introduce,
+        rankstep_introductions,
+        rankstep_all_reduce,
+        rankstep_forward_times,
+    ):
         if hasattr(module, "WorkerBase"):
             setattr(module.WorkerBase, method.__name__, method)

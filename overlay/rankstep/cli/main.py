@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rankstep import __version__
-from rankstep.cli import diagnose, doctor, patches, report, stress
+from rankstep.cli import bench, diagnose, doctor, patches, report, stress
 from rankstep.errors import ExitStatus, UsageError
 
 _COMMANDS = {
     "doctor": doctor,
     "stress": stress,
+    "bench": bench,
     "diagnose": diagnose,
     "report": report,
     "patches": patches,
@@ -41,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.configure(commands.add_parser(name, help=summary, description=summary))
     try:
         words = list(sys.argv[1:] if argv is None else argv)
-        end = words.index("--") if "--" in words and words[0] == "stress" else len(words)
+        takes_more = "--" in words and words[0] in ("stress", "bench")
+        end = words.index("--") if takes_more else len(words)
         options = parser.parse_args(words[:end])
         options.engine_words = words[end + 1 :]
         status: int = options.run(options)

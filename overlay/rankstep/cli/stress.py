@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rankstep.cli import stress_real, stress_trtllm, stress_vllm
 from rankstep.cli.stress_plan import require
-from rankstep.cli.values import duration, integer
+from rankstep.cli.values import duration, forward_time, integer
 from rankstep.errors import ExitStatus, UsageError
 from rankstep.fixes import ALL_FIXES
 from rankstep.patching.settings import Mode, read_settings
@@ -48,6 +48,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--dp", type=integer(1, _MAX_SIZE), metavar="N", help="ranks (default: 2)")
     add("--tp", type=integer(1, _MAX_SIZE), metavar="N", help="the size of tensor parallelism")
+    add("--pp", type=integer(1, _MAX_SIZE), metavar="N", help="vllm: the number of pipeline stages")
+    add("--forward-ms", type=forward_time, metavar="MS", help="added to a CPU worker's forward")
     add("--topology", type=str.lower, metavar="NAME", help="default: each scenario's own")
     add("--plan", metavar="STEPS", help="steps for explore to repeat, as a failed one prints them")
     add(
@@ -108,6 +110,8 @@ def run(arguments: argparse.Namespace) -> int:
         model=arguments.model,
         record=arguments.record,
         timeout=arguments.timeout,
+        pp=arguments.pp or 1,
+        forward_ms=arguments.forward_ms or 0,
     )
     planned = target.plan(arguments, options)
 

@@ -44,10 +44,10 @@ def refuse_options(arguments: argparse.Namespace, names: Sequence[str], why: str
 def require_harness() -> None:
     """A target imports the harness only after this, because that needs the `stress` extra."""
     if sys.platform != "linux":
-        raise UsageError("stress needs Linux")
+        raise UsageError("this command needs Linux")
     require(("aiohttp", "psutil", "rich"), "`pip install '.[stress]'` in rankstep's checkout")
 
 
 def require(modules: Sequence[str], command: str) -> None:
     if missing := [name for name in modules if not importlib.util.find_spec(name)]:
-        raise UsageError(f"stress needs {', '.join(missing)}; run {command}")
+        raise UsageError(f"this command needs {', '.join(missing)}; run {command}")

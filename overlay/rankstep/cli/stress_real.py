@@ -31,7 +31,7 @@ OPTIONS = (
     "prompts",
 )
 LAUNCH_OPTIONS = ("node", "address", "cpu_workers")
-_DEFAULT_MEGABYTES = 64
+DEFAULT_MEGABYTES = 64
 _DEFAULT_CYCLES = 200
 # The harness chooses these, or has an option of its own for them.
 _TAKEN = {
@@ -72,12 +72,12 @@ def plan(arguments: argparse.Namespace, options: Options) -> Run:
     if arguments.rpc:
         refuse_options(arguments, ("update_mb",), "sizes the update that --rpc replaces")
     workload = Workload(
-        arguments.update_mb or _DEFAULT_MEGABYTES,
+        arguments.update_mb or DEFAULT_MEGABYTES,
         split_words("--rpc", arguments.rpc or ""),
         read_prompts(arguments.prompts) if arguments.prompts else (),
     )
     require_harness()
-    return (_attach if arguments.url else _launch)(arguments, options, access, workload)
+    return (_attach if arguments.url else plan_launch)(arguments, options, access, workload)
 
 
 def split_words(option: str, text: str) -> list[str]:
@@ -93,7 +93,7 @@ def _attach(
     from rankstep.stress.real.attach import Attachment
     from rankstep.stress.runner import run_arms
 
-    others = ("model", "stock", "compare", "dp", "tp", *LAUNCH_OPTIONS)
+    others = ("model", "stock", "compare", "dp", "tp", "pp", "forward_ms", *LAUNCH_OPTIONS)
     refuse_options(arguments, others, "does not go with --url: a running server is as it is")
     urls = list(dict.fromkeys(map(server_url, arguments.url)))
     if not arguments.allow_disruption:
@@ -117,7 +117,7 @@ def _attach(
     )
 
 
-def _launch(
+def plan_launch(
     arguments: argparse.Namespace, options: Options, access: Access, workload: Workload
 ) -> Run:
     from rankstep.stress.real.launch import Launch
@@ -125,6 +125,8 @@ def _launch(
 
     if arguments.cpu_workers:
         refuse_options(arguments, ("model",), "does not go with --cpu-workers, which has its own")
+    else:
+        refuse_options(arguments, ("forward_ms",), "is for CPU workers")
     nodes = [split_words("--node", node) for node in arguments.node or [""]]
     if (arguments.cpu_workers or not nodes[0]) and find_package("vllm") is None:
         raise UsageError("vLLM is not installed for this Python")

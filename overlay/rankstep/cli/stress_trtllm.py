@@ -13,7 +13,7 @@ from rankstep.exposure import find_package
 from rankstep.stress.options import OVERLAY, Options
 from rankstep.stress.trtllm.controls import CONTROLS
 from rankstep.stress.trtllm.grid import LAUNCHERS, MAX_TP, MPI_LAUNCHERS
-from rankstep.stress.trtllm.scenarios import SCENARIOS
+from rankstep.stress.trtllm.scenarios import RUNNABLE, SCENARIOS
 
 LISTING = {
     "scenarios": {name: scenario.summary for name, scenario in SCENARIOS.items()},
@@ -25,15 +25,21 @@ _MODEL_TP = 4
 
 def plan(arguments: argparse.Namespace, options: Options) -> Run:
     refuse_options(
-        arguments, ("plan", "dp", "address", "cpu_workers", *OPTIONS), "is for --target vllm"
+        arguments,
+        ("plan", "dp", "pp", "forward_ms", "address", "cpu_workers", *OPTIONS),
+        "is for --target vllm",
     )
     require_harness()
     if OVERLAY in options.arms and not boot.is_installed():
         raise UsageError("nothing would load the overlay in this Python; install rankstep with pip")
-    return _engine_starts(arguments, options) if options.model else _warm_ups(arguments, options)
+    if options.model:
+        return _engine_starts(arguments, options)
+    names = known_names(arguments.scenarios, SCENARIOS)
+    names += list(SCENARIOS) if arguments.all or not names else []
+    return plan_warm_ups(arguments, replace(options, scenarios=tuple(dict.fromkeys(names))))
 
 
-def _warm_ups(arguments: argparse.Namespace, options: Options) -> Run:
+def plan_warm_ups(arguments: argparse.Namespace, options: Options) -> Run:
     from rankstep.stress.runner import run_arms
     from rankstep.stress.trtllm.launch import find_mpiexec
     from rankstep.stress.trtllm.runner import run_arm
@@ -44,11 +50,10 @@ def _warm_ups(arguments: argparse.Namespace, options: Options) -> Run:
     refuse_options(arguments, ("node", "timeout"), "is for --model")
     if arguments.source:
         refuse_options(arguments, ("era",), "chooses the stand-in, which --source replaces")
-    names = known_names(arguments.scenarios, SCENARIOS)
-    names += list(SCENARIOS) if arguments.all or not names else []
-    options = replace(options, scenarios=tuple(dict.fromkeys(names)))
     require(("torch", "numpy"), "`pip install torch numpy`; a CPU build will do")
-    if any(SCENARIOS[name].grid_for(options).launcher in MPI_LAUNCHERS for name in names):
+    if any(
+        RUNNABLE[name].grid_for(options).launcher in MPI_LAUNCHERS for name in options.scenarios
+    ):
         require(
             ("mpi4py",), "`pip install '.[mpi]'` in rankstep's checkout, or use --topology torch"
         )

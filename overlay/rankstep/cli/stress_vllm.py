@@ -12,7 +12,7 @@ from rankstep.errors import UsageError
 from rankstep.exposure import Status, find_package, find_trigger, outside_installed, stock_statuses
 from rankstep.stress.controls import CONTROLS
 from rankstep.stress.layout import TOPOLOGIES
-from rankstep.stress.options import MAX_RANKS, MAX_TP, OVERLAY, Options
+from rankstep.stress.options import MAX_PP, MAX_RANKS, MAX_TP, OVERLAY, Options
 from rankstep.stress.plan import parse_plan, write_plan
 from rankstep.stress.scenarios import SCENARIOS
 from rankstep.stress.scenarios.scenario import Scenario
@@ -30,15 +30,17 @@ def plan(arguments: argparse.Namespace, options: Options) -> Run:
         return stress_real.plan(arguments, options)
     real = (*stress_real.OPTIONS, *stress_real.LAUNCH_OPTIONS, "timeout")
     refuse_options(arguments, real, "is for --model or --url")
+    steps = None if arguments.plan is None else write_plan(parse_plan(arguments.plan))
+    return plan_cpu_cluster(replace(options, scenarios=_chosen_scenarios(arguments), plan=steps))
+
+
+def plan_cpu_cluster(options: Options) -> Run:
     if not 2 <= options.dp <= MAX_RANKS:
         raise UsageError(f"--dp must be from 2 to {MAX_RANKS} on the CPU cluster, not {options.dp}")
     if options.tp > MAX_TP:
         raise UsageError(f"--tp must be from 1 to {MAX_TP} on the CPU cluster, not {options.tp}")
-    options = replace(
-        options,
-        scenarios=_chosen_scenarios(arguments),
-        plan=None if arguments.plan is None else write_plan(parse_plan(arguments.plan)),
-    )
+    if options.pp > MAX_PP:
+        raise UsageError(f"--pp must be from 1 to {MAX_PP} on the CPU cluster, not {options.pp}")
     _check_environment(options)
 
     from rankstep.stress.run_folder import EVIDENCE

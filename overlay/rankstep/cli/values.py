@@ -22,6 +22,10 @@ def integer(lowest: int, highest: int) -> Callable[[str], int]:
     return parse
 
 
+# Longer forwards would make a regular wave look like a hang.
+forward_time = integer(0, 100)
+
+
 def megabytes(text: str) -> float:
     if re.fullmatch(r"\d{1,7}(\.\d+)?", text.strip()) and 0 < float(text) <= MAX_MEGABYTES:
         return float(text)

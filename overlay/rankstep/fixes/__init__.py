@@ -7,10 +7,12 @@ from rankstep.fixes.trtllm.watchdog import WATCHDOG, WATCHDOG_ABORT
 from rankstep.fixes.vllm.agree import AGREE
 from rankstep.fixes.vllm.announce import ANNOUNCE
 from rankstep.fixes.vllm.device_idle import DEVICE_IDLE
+from rankstep.fixes.vllm.fast_pause import FAST_PAUSE
 from rankstep.fixes.vllm.fresh_replies import FRESH_REPLIES
 from rankstep.fixes.vllm.keep_token import KEEP_TOKEN
 from rankstep.fixes.vllm.local_repeat import LOCAL_REPEAT
 from rankstep.fixes.vllm.no_first_req import NO_FIRST_REQ
+from rankstep.fixes.vllm.no_sleeps import NO_SLEEPS
 from rankstep.fixes.vllm.report_death import REPORT_DEATH
 from rankstep.fixes.vllm.resume_guard import RESUME_GUARD
 from rankstep.fixes.vllm.roll_call import ROLL_CALL
@@ -35,6 +37,8 @@ FIXES = (
     TICKETS,
     HOLD,
     REPORT_DEATH,
+    FAST_PAUSE,
+    NO_SLEEPS,
 )
 TRTLLM_FIXES = (
     TUNER_VOTE,

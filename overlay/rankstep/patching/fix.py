@@ -52,5 +52,10 @@ class Fix:
     needs: tuple[str, ...] = ()
     # Where else upstream has kept the code that it wraps.
     other_modules: tuple[str, ...] = ()
-    # Applied only if RANKSTEP_ENABLE names it.
+    # Applied only if RANKSTEP_ENABLE names it, or the fix that it is `enabled_with`.
     opt_in: bool = False
+    enabled_with: str = ""
+
+    @property
+    def switch(self) -> str:
+        return self.enabled_with or self.name

@@ -44,8 +44,8 @@ def _judge(fix: Fix, source: Source) -> Finding:
 
 def _decide(fix: Fix, finding: Finding, settings: Settings) -> Decision:
     need, reason = finding.need, finding.reason
-    if fix.opt_in and fix.name not in settings.enable:
-        return Decision(fix, Need.NOT_ENABLED, False, f"opt-in: RANKSTEP_ENABLE={fix.name}")
+    if fix.opt_in and fix.switch not in settings.enable:
+        return Decision(fix, Need.NOT_ENABLED, False, f"opt-in: RANKSTEP_ENABLE={fix.switch}")
     forced = need is Need.UNKNOWN and settings.mode is Mode.FORCE
     if need is Need.UNKNOWN and not forced:
         return Decision(fix, need, False, f"{reason}; RANKSTEP=force would patch it anyway")

@@ -47,7 +47,7 @@ def read_settings(fixes: Sequence[Fix], environ: Mapping[str, str] = os.environ)
         return Settings(mode)
     read_watchdog_seconds(environ)
     enable = _read_enable(fixes, environ)
-    chosen = [fix for fix in fixes if not fix.opt_in or fix.name in enable]
+    chosen = [fix for fix in fixes if not fix.opt_in or fix.switch in enable]
     return Settings(mode, _read_skip(fixes, chosen, environ), read_peer_timeout(environ), enable)
 
 
@@ -88,7 +88,8 @@ def read_mode(environ: Mapping[str, str] = os.environ) -> Mode:
 
 
 def _read_enable(fixes: Sequence[Fix], environ: Mapping[str, str]) -> frozenset[str]:
-    words, known = read_words("RANKSTEP_ENABLE", environ), [f.name for f in fixes if f.opt_in]
+    words = read_words("RANKSTEP_ENABLE", environ)
+    known = [fix.name for fix in fixes if fix.opt_in and not fix.enabled_with]
     if unknown := [word for word in words if word not in known]:
         variable = _read("RANKSTEP_ENABLE", environ)[0]
         raise UsageError(f"{variable} names {unknown[0]!r}; use any of {', '.join(known)}")

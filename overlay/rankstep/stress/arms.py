@@ -13,7 +13,7 @@ from rankstep.diagnosis.folder import RecordFolder
 from rankstep.diagnosis.summary import group_as_data
 from rankstep.errors import UsageError
 from rankstep.patching.settings import read_mode
-from rankstep.stress.options import OVERLAY
+from rankstep.stress.options import FAST_PAUSE, OVERLAY
 
 RECORDS = "records"
 _MOST_SECONDS = 15
@@ -22,8 +22,9 @@ _RAY_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 def arm_variables(arm: str, records: Path | None) -> dict[str, str]:
     mode = read_mode()
-    if arm == OVERLAY:
+    if arm in (OVERLAY, FAST_PAUSE):
         variables = {"RANKSTEP": mode.value if mode.applies_fixes else "on"}
+        variables |= {"RANKSTEP_ENABLE": arm} if arm == FAST_PAUSE else {}
     else:
         variables = {"RANKSTEP": "observe" if records else "off"}
     variables |= {"RANKSTEP_DIR": str(records)} if records else {}

@@ -16,7 +16,7 @@ from rankstep.stress.verdict import Result, Verdict
 from rankstep.stress.weights import Weights
 
 MAX_FINDINGS = 20
-_LAYOUT_KEYS = ("topology", "dp", "tp")
+_LAYOUT_KEYS = ("topology", "dp", "tp", "pp")
 _FORWARDS = ("forward", "dummy")
 
 

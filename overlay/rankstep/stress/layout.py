@@ -23,9 +23,11 @@ class Layout:
     topology: str = "python"
     dp: int = 2
     tp: int = 1
+    pp: int = 1
 
     def __str__(self) -> str:
-        return f"{self.topology}, DP={self.dp}" + (f", TP={self.tp}" if self.tp > 1 else "")
+        sizes = [f"{name}={size}" for name, size in (("TP", self.tp), ("PP", self.pp)) if size > 1]
+        return ", ".join([self.topology, f"DP={self.dp}", *sizes])
 
     def ranks_by_server(self) -> list[range]:
         size = {"external": 1, "hybrid": self.dp // 2}.get(self.topology, self.dp)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import shlex
 from dataclasses import dataclass
 
-# An arm is the code under test: one of these two, or the name of a negative control.
+# An arm is the code under test: one of these, or the name of a negative control.
 STOCK = "stock"
 OVERLAY = "overlay"
+# The overlay with this switch, for `rankstep bench`.
+FAST_PAUSE = "fast-pause"
 MAX_RANKS = 8
 MAX_TP = 2
+MAX_PP = 2
 DEFAULT_SHRINK_TRIALS = 16
 
 
@@ -35,6 +38,9 @@ class Options:
     record: bool = False
     # The seconds after which a real engine counts as hung. None leaves that to the target.
     timeout: float | None = None
+    pp: int = 1
+    # What each forward of the CPU worker takes on top of its work.
+    forward_ms: int = 0
 
 
 def replay_command(scenario: str, arm: str, options: Options) -> str:
@@ -42,7 +48,7 @@ def replay_command(scenario: str, arm: str, options: Options) -> str:
     words += [] if arm == OVERLAY else ["--stock"] if arm == STOCK else ["--control", arm]
     words += [] if options.async_scheduling else ["--no-async-scheduling"]
     defaults = Options((), ())
-    for name in ("topology", "dp", "tp", "start_method", "plan"):
+    for name in ("topology", "dp", "tp", "pp", "forward_ms", "start_method", "plan"):
         if (value := getattr(options, name)) != getattr(defaults, name):
             words += [f"--{name.replace('_', '-')}", str(value)]
     return shlex.join([*words, "--shrink", "0"])

@@ -23,7 +23,7 @@ from rankstep.stress.history import Reader, Writer
 from rankstep.stress.options import Options, replay_command
 from rankstep.stress.plan import Step, parse_plan, shrink, write_plan
 from rankstep.stress.run_folder import RunFolder
-from rankstep.stress.scenarios import SCENARIOS
+from rankstep.stress.scenarios import RUNNABLE
 from rankstep.stress.scenarios.scenario import Scenario
 from rankstep.stress.verdict import conclude
 
@@ -60,7 +60,7 @@ def _known_to_fail_on_stock(options: Options) -> list[str]:
     return [
         name
         for name in exposed
-        if options.async_scheduling or not SCENARIOS[name].needs_async_scheduling
+        if options.async_scheduling or not RUNNABLE[name].needs_async_scheduling
     ]
 
 
@@ -69,7 +69,7 @@ def _run_arm(arm: str, folder: RunFolder, display: Display) -> None:
     options = folder.options
     by_layout = defaultdict(list)
     for name in options.scenarios:
-        by_layout[SCENARIOS[name].layout(options)].append(SCENARIOS[name])
+        by_layout[RUNNABLE[name].layout(options)].append(RUNNABLE[name])
     first = next(iter(by_layout))
     display.starting(arm, first, folder.environment["vllm"])
     with closing(Cluster(folder.new_arm_folder(arm), arm, options, first)) as cluster:
@@ -150,7 +150,7 @@ def _follow(
                     more = await_diagnosis(records, watch.seconds_since_progress + 0.3)
                 writer.record("hang", waits=waits, **more)
             else:
-                scenario = SCENARIOS[checker.begin["scenario"]]
+                scenario = RUNNABLE[checker.begin["scenario"]]
                 planned = scenario.planned_cycles(options)
                 display.running(checker.begin["arm"], scenario.name, checker.cycles, planned)
             # Counted, not read from a clock, so that a suspended machine is not taken for a hang.

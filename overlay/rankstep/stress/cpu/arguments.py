@@ -16,6 +16,7 @@ def engine_arguments(layout: Layout, options: Options) -> dict[str, Any]:
         **worker_arguments(),
         "data_parallel_size": layout.dp,
         "tensor_parallel_size": layout.tp,
+        "pipeline_parallel_size": layout.pp,
         "enable_expert_parallel": True,
         "async_scheduling": options.async_scheduling,
     }

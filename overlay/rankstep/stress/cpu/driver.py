@@ -24,7 +24,7 @@ from rankstep.stress.cpu import confinement, environment, naps, probe
 from rankstep.stress.group import Group
 from rankstep.stress.layout import IN_PROCESS, Layout
 from rankstep.stress.options import Options
-from rankstep.stress.scenarios import SCENARIOS
+from rankstep.stress.scenarios import RUNNABLE
 from rankstep.stress.servers.in_process import InProcessServer
 from rankstep.stress.servers.server import Server
 
@@ -123,7 +123,7 @@ async def _run_orders(
     processes: list[dict[str, Any]] = []
     while line := await asyncio.to_thread(sys.stdin.buffer.readline):
         order = json.loads(line)
-        scenario = SCENARIOS[order["scenario"]]
+        scenario = RUNNABLE[order["scenario"]]
         await asyncio.gather(*(s.rpc("begin_scenario", order["history"]) for s in servers))
         processes = processes or await probe.list_processes(_SCRATCH, layout)
         group = Group(servers, layout, Path(order["history"]), processes)
@@ -137,6 +137,7 @@ async def _run_orders(
                 topology=layout.topology,
                 dp=layout.dp,
                 tp=layout.tp,
+                pp=layout.pp,
                 seed=options.seed,
                 processes=processes,
                 **facts,

@@ -10,7 +10,7 @@ from pathlib import Path
 from rankstep import boot
 from rankstep.stress import model
 from rankstep.stress.arms import RECORDS, arm_variables
-from rankstep.stress.options import MAX_TP, Options
+from rankstep.stress.options import MAX_PP, MAX_TP, Options
 
 ARCHITECTURE = "RankstepMoeForCausalLM"
 MODEL_FOLDER = "model"
@@ -18,6 +18,7 @@ RAY_DEVICE = "rankstep_device"
 LAYOUT = "layout.json"
 FRONT_END_ENDED = "front-end-ended"
 CONTROL_VARIABLE = "RANKSTEP_STRESS_CONTROL"
+FORWARD_MS_VARIABLE = "RANKSTEP_STRESS_FORWARD_MS"
 MAX_MODEL_LENGTH = 256
 MAX_SEQUENCES = 32
 BLOCK_SIZE = 16
@@ -66,6 +67,7 @@ def prepare(scratch: Path, arm: str, options: Options) -> dict[str, str]:
         **dict.fromkeys(("TMPDIR", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
         **arm_variables(arm, scratch.parent / RECORDS if options.record else None),
         CONTROL_VARIABLE: arm,
+        FORWARD_MS_VARIABLE: str(options.forward_ms),
         "VLLM_PLUGINS": _PLATFORM_PLUGIN + ("" if boot.is_installed() else ",rankstep"),
         "VLLM_WORKER_MULTIPROC_METHOD": options.start_method,
     }
@@ -79,6 +81,7 @@ def prepare_for_launch(scratch: Path, options: Options, *, one_host: bool) -> di
     left_out = ("VLLM_RPC_BASE_PATH", "RANKSTEP_PEER_TIMEOUT", *(() if one_host else of_one_host))
     return {name: value for name, value in _FIXED.items() if name not in left_out} | {
         **dict.fromkeys(("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
+        FORWARD_MS_VARIABLE: str(options.forward_ms),
         "PYTHONPATH": os.pathsep.join(filter(None, (str(scratch), os.environ.get("PYTHONPATH")))),
         "VLLM_PLUGINS": f"{_PLATFORM_PLUGIN},rankstep",
         "VLLM_WORKER_MULTIPROC_METHOD": options.start_method,
@@ -94,7 +97,7 @@ def _write_model(folder: Path, dp: int) -> None:
         "num_attention_heads": MAX_TP,
         "num_experts": model.EXPERTS_PER_RANK * dp,
         "num_experts_per_tok": dp,
-        "num_hidden_layers": 1,
+        "num_hidden_layers": MAX_PP,
         "num_key_value_heads": MAX_TP,
         # Without this, 0.17 tries to look the model's type up on the hub.
         "torch_dtype": "float32",

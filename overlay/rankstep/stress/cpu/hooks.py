@@ -13,7 +13,8 @@ from rankstep.stress.history import Writer
 
 class ScenarioHooks:
     _dp_rank: int
-    _tp_rank: int
+    # Among its rank's workers, from the one that samples.
+    _worker_number: int
     _shard: ExpertShard
     _device_queue: DeviceQueue
     _history: Writer
@@ -25,7 +26,7 @@ class ScenarioHooks:
         self.set_device_lag("0")
         self._history.close()
         # A rank's first worker speaks for it.
-        self._history = Writer(Path(history if self._tp_rank == 0 else os.devnull))
+        self._history = Writer(Path(history if self._worker_number == 0 else os.devnull))
         self._shard.load(0)
 
     def load_version(self, version: str, ballast: str = "") -> None:
@@ -50,7 +51,7 @@ class ScenarioHooks:
         self._device_queue.lag = float(seconds)
 
     def hold_at_latch(self, latch: str) -> None:
-        if self._tp_rank == 0:
+        if self._worker_number == 0:
             with self._history.inside(self._dp_rank, "gate"):
                 Path(latch).touch()
                 _wait_while_exists(latch)
@@ -60,8 +61,8 @@ class ScenarioHooks:
 
     def echo(self, word: str, failing_worker: str = "", latch: str = "") -> str:
         """One worker raises at once. The others answer when there is no latch."""
-        if failing_worker == str(self._tp_rank):
-            raise ValueError(f"worker {self._tp_rank} cannot say {word}")
+        if failing_worker == str(self._worker_number):
+            raise ValueError(f"worker {self._worker_number} cannot say {word}")
         with self._history.inside(self._dp_rank, "gate"):
             _wait_while_exists(latch)
         return word

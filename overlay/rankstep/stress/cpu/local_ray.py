@@ -11,7 +11,7 @@ from rankstep.stress.layout import Layout
 
 
 def start_ray(layout: Layout) -> None:
-    start_local_ray(layout.dp, layout.dp * layout.tp)
+    start_local_ray(layout.dp, layout.dp * layout.tp * layout.pp)
 
 
 def start_local_ray(cpus: int, devices: int = 1) -> None:

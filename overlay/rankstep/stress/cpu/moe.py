@@ -15,7 +15,8 @@ from rankstep.stress.model import HIDDEN, PRIME
 class ExpertShard:
     """Forwards and updates use two groups, so that a mismatch blocks, as it does under NCCL.
 
-    Each group spans all workers. Those of one rank hold the same experts and share the columns.
+    Updates span all workers, and forwards those of one pipeline stage. A rank's workers hold the
+    same experts and share the columns.
     """
 
     def __init__(self, forward_group: Any, update_group: Any, max_tokens: int, tp: int = 1) -> None:
@@ -68,14 +69,20 @@ class ExpertShard:
 
 
 class ModelInterface(torch.nn.Module):
-    """vLLM's registry reads these signatures to learn that the model generates text."""
+    """vLLM's registry reads these signatures to learn that the model generates text, in stages."""
+
+    supports_pp = True
 
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         raise NotImplementedError("the harness's worker runs ExpertShard")
 
     def embed_input_ids(self, input_ids: torch.Tensor) -> None: ...
 
-    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor) -> None: ...
+    def make_empty_intermediate_tensors(self) -> None: ...
+
+    def forward(
+        self, input_ids: torch.Tensor, positions: torch.Tensor, intermediate_tensors: Any = None
+    ) -> None: ...
 
     def compute_logits(self, hidden_states: torch.Tensor) -> None: ...
 

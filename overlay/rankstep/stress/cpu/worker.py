@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,11 +16,18 @@ from vllm.v1 import kv_cache_interface
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker import worker_base
 
+from rankstep import worker_calls
 from rankstep.stress import model
 from rankstep.stress.cpu import probe
 from rankstep.stress.cpu.batch import Batch
 from rankstep.stress.cpu.device import DeviceQueue
-from rankstep.stress.cpu.environment import BLOCK_SIZE, LAYOUT, MAX_MODEL_LENGTH, MAX_SEQUENCES
+from rankstep.stress.cpu.environment import (
+    BLOCK_SIZE,
+    FORWARD_MS_VARIABLE,
+    LAYOUT,
+    MAX_MODEL_LENGTH,
+    MAX_SEQUENCES,
+)
 from rankstep.stress.cpu.hooks import ScenarioHooks
 from rankstep.stress.cpu.moe import ExpertShard
 from rankstep.stress.history import Writer
@@ -27,13 +35,23 @@ from rankstep.stress.history import Writer
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
 # Room for every sequence at full length, and vLLM's null block.
 _BLOCKS = MAX_SEQUENCES * MAX_MODEL_LENGTH // BLOCK_SIZE + 1
+_NO_TOKENS = torch.zeros(0, model.HIDDEN, dtype=torch.int64)
 
 
 class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc]
+    """The last pipeline stage computes the tokens. An earlier one only communicates like it."""
+
+    # Also in the arm that has rankstep off.
+    rankstep_forward_times = worker_calls.rankstep_forward_times
+
     def init_device(self) -> None:
         parallel = self.parallel_config
         self.device = torch.device("cpu")
-        self._dp_rank, self._tp_rank = parallel.data_parallel_rank, self.rank
+        tp, pp = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        self._dp_rank, self._stage = parallel.data_parallel_rank, self.rank // tp
+        self._is_last_stage = self._stage == pp - 1
+        self._worker_number = (self.rank + tp) % (tp * pp)
+        self._forward_seconds = int(os.environ.get(FORWARD_MS_VARIABLE, 0)) / 1000 / pp
         self._device_queue = DeviceQueue()
         self._next_wake_fails = False
         self._history = Writer(Path(os.devnull))
@@ -41,7 +59,7 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
         self._released: set[str] = set()
         self._latch_after = {}
         self._forwards = 0
-        workers = parallel.data_parallel_size * parallel.tensor_parallel_size
+        workers = parallel.data_parallel_size * tp * pp
         # The ranks of a dense model are each alone, and would all pick the same port.
         if workers == 1:
             store = dist.HashStore()  # type: ignore[attr-defined]
@@ -51,23 +69,25 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
             dist.init_process_group(
                 "gloo",
                 init_method=f"tcp://{address}:{parallel.get_next_dp_init_port()}",
-                rank=self._dp_rank * parallel.tensor_parallel_size + self._tp_rank,
+                rank=self._dp_rank * tp * pp + self.rank,
                 world_size=workers,
             )
         if Path(LAYOUT).exists():
             probe.introduce_worker(Path.cwd(), self._dp_rank)
 
     def load_model(self, **_: Any) -> None:
-        tp = self.parallel_config.tensor_parallel_size
-        # As on GPUs, forwards have a group of their own, and updates use the default one.
-        self._shard = ExpertShard(dist.new_group(), dist.group.WORLD, MAX_SEQUENCES, tp)
+        parallel, workers = self.parallel_config, range(dist.get_world_size())
+        tp, pp = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        # As on GPUs, forwards have groups of their own, and updates use the default one.
+        stages = [dist.new_group([w for w in workers if w // tp % pp == n]) for n in range(pp)]
+        self._shard = ExpertShard(stages[self._stage], dist.group.WORLD, MAX_SEQUENCES, tp)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         spec_class = getattr(kv_cache_interface, "FullAttentionSpec", None)
         spec = (spec_class or kv_cache_interface.AttentionSpec)(
             block_size=BLOCK_SIZE, num_kv_heads=1, head_size=model.HIDDEN, dtype=torch.float32
         )
-        return {"layers.0.attention": spec}
+        return {f"layers.{self._stage}.attention": spec}
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         """0.35 asks for this instead of the spec."""
@@ -104,13 +124,22 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
         self._device_queue.synchronize()
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        self._batch.follow(scheduler_output)
+        if self._is_last_stage:
+            self._batch.follow(scheduler_output)
         counts = scheduler_output.num_scheduled_tokens
         # As on a GPU, a step without tokens joins no collective; the engine runs a dummy batch.
         if not counts:
             return _output({})
         # Sampling waits for the device.
         self.synchronize_device()
+        activation, tp = torch.zeros(1), self.parallel_config.tensor_parallel_size
+        if self._stage:
+            dist.recv(activation, dist.get_rank() - tp)
+        if not self._is_last_stage:
+            with self._forward("forward"):
+                self._shard.forward(_NO_TOKENS)
+            dist.send(activation, dist.get_rank() + tp)
+            return None
         with self._forward("forward"):
             hidden = torch.stack([self._batch.attend(*item) for item in counts.items()])
             tokens = zip(counts, self._shard.forward(hidden), strict=True)
@@ -122,15 +151,14 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
         return sampled
 
     def execute_dummy_batch(self) -> None:
-        no_tokens = torch.zeros(0, model.HIDDEN, dtype=torch.int64)
         if not self._device_queue.lag:
             with self._forward("dummy"):
-                self._shard.forward(no_tokens)
+                self._shard.forward(_NO_TOKENS)
             return
 
         def on_device() -> None:
             self._touch_memory()
-            self._shard.forward(no_tokens)
+            self._shard.forward(_NO_TOKENS)
             self._history.record("retire", rank=self._dp_rank)
 
         self._history.record("launch", rank=self._dp_rank)
@@ -166,6 +194,8 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
     def _forward(self, place: str) -> Iterator[None]:
         self._touch_memory()
         with self._history.inside(self._dp_rank, place):
+            if self._forward_seconds:
+                time.sleep(self._forward_seconds)
             yield
         self._forwards += 1
         if latch := self._latch_after.pop(self._forwards, None):

@@ -17,14 +17,14 @@ from rankstep.stress.arms import RECORDS, also_for_ray, arm_variables
 from rankstep.stress.cpu import environment as cpu
 from rankstep.stress.cpu.cluster import root_cause
 from rankstep.stress.display import Display
-from rankstep.stress.options import OVERLAY, Options
+from rankstep.stress.options import STOCK, Options
 from rankstep.stress.ports import free_ports
 from rankstep.stress.process_tree import ProcessTree
 from rankstep.stress.real.access import Access, Workload
 from rankstep.stress.real.drive import Target, drive
 from rankstep.stress.real.preflight import examine
 from rankstep.stress.run_folder import RunFolder
-from rankstep.stress.scenarios import SCENARIOS
+from rankstep.stress.scenarios import RUNNABLE
 from rankstep.stress.servers.http import HttpServer, connected
 
 _START_SECONDS = 3600
@@ -57,6 +57,7 @@ class Launch:
         per_node = options.dp // len(self.nodes)
         shared = [*serve, "--enable-expert-parallel", f"--data-parallel-size={options.dp}"]
         shared += [f"--tensor-parallel-size={options.tp}"]
+        shared += [f"--pipeline-parallel-size={options.pp}"] * (options.pp > 1)
         shared += ["--no-async-scheduling"] * (not options.async_scheduling)
         if len(self.nodes) > 1:
             shared += [f"--data-parallel-size-local={per_node}"]
@@ -119,12 +120,12 @@ class Launch:
             folder.tested, folder.evidence = f"vLLM {deployment.version}", deployment.evidence
             for line in deployment.who_runs_what():
                 display.say(line)
-            if arm == OVERLAY and not deployment.fixes:
+            if arm != STOCK and not deployment.fixes:
                 raise UsageError(f"the overlay is not on: {'; '.join(deployment.who_runs_what())}")
             records = tree.log.with_name(RECORDS)
             target = Target(servers, deployment, self.workload, records, cause_of_death)
             while waiting:
-                interrupts = await drive(SCENARIOS[waiting.pop(0)], arm, target, folder, display)
+                interrupts = await drive(RUNNABLE[waiting.pop(0)], arm, target, folder, display)
                 if interrupts or folder.results[-1].verdict.failed:
                     return interrupts
         return 0

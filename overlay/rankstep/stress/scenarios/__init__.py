@@ -3,6 +3,7 @@
 from rankstep.stress.scenarios.abort_races_wave import ABORT_RACES_WAVE
 from rankstep.stress.scenarios.abort_while_paused import ABORT_WHILE_PAUSED
 from rankstep.stress.scenarios.back_to_back import BACK_TO_BACK
+from rankstep.stress.scenarios.bench import BENCH
 from rankstep.stress.scenarios.deaths import DEATHS
 from rankstep.stress.scenarios.duplicate_resume import DUPLICATE_RESUME
 from rankstep.stress.scenarios.explore import EXPLORE
@@ -58,3 +59,5 @@ SCENARIOS = {
         *DEATHS,
     )
 }
+# With the one that only `rankstep bench` offers.
+RUNNABLE = SCENARIOS | {BENCH.name: BENCH}

@@ -40,7 +40,7 @@ class Scenario:
 
     def layout(self, options: Options) -> Layout:
         topology = options.topology or self.topologies[0]
-        return Layout(topology, options.dp, max(options.tp, self.least_tp))
+        return Layout(topology, options.dp, max(options.tp, self.least_tp), options.pp)
 
     def planned_cycles(self, options: Options) -> int | None:
         if self.kills_group:

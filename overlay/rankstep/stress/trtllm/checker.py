@@ -12,7 +12,7 @@ from rankstep.stress.arms import diagnosis_lines
 from rankstep.stress.history import Event
 from rankstep.stress.trtllm import script
 from rankstep.stress.trtllm.grid import Grid, Mapping
-from rankstep.stress.trtllm.scenarios import SCENARIOS
+from rankstep.stress.trtllm.scenarios import RUNNABLE
 from rankstep.stress.trtllm.script import Op, WarmUp
 from rankstep.stress.verdict import Result, Verdict
 
@@ -26,7 +26,7 @@ class TunerChecker:
         self.errors: dict[int, str] = {}
         self.done: set[int] = set()
         self.places: dict[int, str] = {}
-        self._scenario, self._grid = SCENARIOS[begin["scenario"]], Grid(**begin["grid"])
+        self._scenario, self._grid = RUNNABLE[begin["scenario"]], Grid(**begin["grid"])
         self._warm_ups = self._scripts()
         self._warm_up = next(self._warm_ups)
         self._violations: list[str] = []

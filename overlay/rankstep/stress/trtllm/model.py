@@ -45,7 +45,7 @@ class _Runner:
         if op.in_lockstep:
             model.all_reduce(tactic + 1)
         extra = at(op.extra_microseconds, model.place)
-        device.spend(script.microseconds(op.name, len(rows), tactic) + extra)
+        device.spend(script.microseconds(op.name, len(rows), tactic) + extra, model.measured)
         return product
 
 
@@ -62,7 +62,9 @@ class Model:
         # As at a new start.
         autotuner.AutoTuner._instance = None
         self.tuner = autotuner.AutoTuner.get()
-        self.tuner.warmup, self.tuner.repeat = 1, 3
+        self.measured = warm_up.measured
+        if not warm_up.measured:
+            self.tuner.warmup, self.tuner.repeat = 1, 3
         self._tunables = {op.name: self._build(autotuner, op) for op in warm_up.all_ops()}
 
     def forward(self, tokens: int) -> None:

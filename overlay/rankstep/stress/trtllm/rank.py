@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,9 @@ from rankstep.stress.trtllm import controls
 from rankstep.stress.trtllm.communicators import MPIDist, TorchDist
 from rankstep.stress.trtllm.grid import MPI_LAUNCHERS, Grid, Mapping
 from rankstep.stress.trtllm.launch import OWN_WARM_UP
+from rankstep.stress.trtllm.meter import metered
 from rankstep.stress.trtllm.model import CHANNELS, Model
-from rankstep.stress.trtllm.scenarios import SCENARIOS
+from rankstep.stress.trtllm.scenarios import RUNNABLE
 from rankstep.stress.trtllm.script import TOKENS, WarmUp, at
 from rankstep.stress.trtllm.standin import absent, device
 from rankstep.stress.trtllm.standin.package import home_of
@@ -96,7 +97,7 @@ class Rank:
             controls.apply_14240(self._autotuner, self._home)
 
     def _run(self, order: dict[str, Any], history: Writer) -> None:
-        scenario = SCENARIOS[order["scenario"]]
+        scenario = RUNNABLE[order["scenario"]]
         for cycle in itertools.islice(itertools.count(1), order["cycles"]):
             cache_file = self._scratch / f"{scenario.name}-{cycle}.cache"
             for warm_up in scenario.cycle(random.Random(f"{order['seed']}/{cycle}")):
@@ -123,7 +124,9 @@ class Rank:
                 model.forward(TOKENS)
         else:
             engine = self._home(self._mapping, self._dist, model.forward)
-            engine._run_autotuner_warmup(TOKENS * has_batch)
+            measures = warm_up.measured and self.number == 0
+            with metered(self._dist, history) if measures else nullcontext():
+                engine._run_autotuner_warmup(TOKENS * has_batch)
         history.record("left", rank=self.number)
         # The next step of the engine's start.
         model.gather_token_counts(TOKENS)

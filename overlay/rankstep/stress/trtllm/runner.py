@@ -15,7 +15,7 @@ from rankstep.stress.options import OVERLAY
 from rankstep.stress.run_folder import RunFolder
 from rankstep.stress.trtllm.checker import TunerChecker
 from rankstep.stress.trtllm.ranks import PEER_TIMEOUT, WATCHDOG_SECONDS, Ranks
-from rankstep.stress.trtllm.scenarios import SCENARIOS, Scenario
+from rankstep.stress.trtllm.scenarios import RUNNABLE, Scenario
 from rankstep.stress.trtllm.subject import Subject
 
 _POLL_SECONDS = 0.05
@@ -36,7 +36,7 @@ _WAITS = {
 def run_arm(arm: str, folder: RunFolder, display: Display, subject: Subject) -> None:
     """Scenarios share a set of ranks until one does not end cleanly."""
     by_setup = defaultdict(list)
-    for scenario in map(SCENARIOS.__getitem__, folder.options.scenarios):
+    for scenario in map(RUNNABLE.__getitem__, folder.options.scenarios):
         setup = scenario.grid_for(folder.options), scenario.rank_without_overlay
         by_setup[setup].append(scenario)
     arm_folder = folder.new_arm_folder(arm)

@@ -195,3 +195,6 @@ _SCENARIOS = (
     _symmetric("symmetric-torch", "on torch.distributed", Grid("torch")),
 )
 SCENARIOS = {scenario.name: scenario for scenario in _SCENARIOS}
+_BENCH = Scenario("bench", "symmetric, in real time", _once(*_SYMMETRIC, measured=True))
+# With the one that only `rankstep bench` offers.
+RUNNABLE = SCENARIOS | {_BENCH.name: _BENCH}

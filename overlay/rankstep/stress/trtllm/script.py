@@ -61,6 +61,8 @@ class WarmUp:
     bare: bool = False
     # Whether the checker demands that no rank leaves while a peer still tunes.
     must_leave_together: bool = False
+    # Whether it is timed. Then a tactic's cost takes real time, and runs as often as upstream's.
+    measured: bool = False
 
     def all_ops(self) -> list[Op]:
         return [op for outer in self.ops for op in outer.with_nested()]

@@ -1,1 +1,1 @@
-"""The machinery behind `take-turns`, `tickets` and `hold`."""
+"""The machinery behind `take-turns`, `tickets`, `hold` and `fast-pause`."""

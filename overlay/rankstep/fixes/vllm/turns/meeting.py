@@ -34,14 +34,15 @@ class Meeting:
     def flags(self) -> int:
         return self._value % _CALLED_OFF // _FLAG
 
-    def look(self) -> None:
+    def look(self) -> bool:
+        """Whether it is full now."""
         self._value = self._store.add(self.key, 0)
+        return self.full
 
     def leave(self, *, call_off: bool = False) -> bool:
         """False if the last rank came first. Then the meeting has taken place, for all."""
         while True:
-            self.look()
-            if self.full:
+            if self.look():
                 return False
             rest = self._value - self._share + _CALLED_OFF * call_off
             # Only the new value comes back. Leading zeros tell this rank's write from a peer's.

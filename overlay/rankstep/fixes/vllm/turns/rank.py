@@ -13,8 +13,11 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from rankstep.fixes.vllm.agree import agreed
 from rankstep.fixes.vllm.eras import ENGINE_MODULE
+from rankstep.fixes.vllm.fast_pause import FAST_PAUSE
 from rankstep.fixes.vllm.turns.calls import Call
+from rankstep.fixes.vllm.turns.linger import BUSY_SECONDS, linger
 from rankstep.fixes.vllm.turns.meeting import Meeting
 from rankstep.patching.settings import read_peer_timeout
 
@@ -139,6 +142,8 @@ class Rank:
         self, meeting: Meeting, seconds: float | None, *, call_off: bool = False
     ) -> Waiting[None]:
         began, looked_around = time.monotonic(), False
+        if not meeting.full and agreed(self.engine, FAST_PAUSE.name):
+            linger(meeting.look, BUSY_SECONDS)
         while not meeting.full:
             waited = time.monotonic() - began
             if seconds is not None:

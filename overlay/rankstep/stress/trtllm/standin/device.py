@@ -5,6 +5,7 @@ So the fastest tactic is known beforehand, however busy the machine is.
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 import torch
@@ -38,10 +39,14 @@ def replace_cuda() -> None:
     vars(torch.ops)["trtllm"] = INERT
 
 
-def spend(microseconds: int) -> None:
+def spend(microseconds: int, in_real_time: bool = False) -> None:
     global _microseconds
     if torch.cuda.Event is _Event:  # type: ignore[comparison-overlap]
         _microseconds += microseconds
+        # Spinning, as a host does that waits for its device.
+        until = time.perf_counter() + in_real_time * microseconds / 1e6
+        while time.perf_counter() < until:
+            pass
     else:
         # In clock cycles, of which a GPU has one or two thousand in a microsecond.
         torch.cuda._sleep(1000 * microseconds)  # type: ignore[no-untyped-call]

@@ -1,0 +1,91 @@
+"""The samples in a run's histories, and their summary."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from rankstep.stress import history
+from rankstep.stress.options import STOCK
+from rankstep.stress.scenarios.bench import BENCH
+
+FORMAT = 1
+
+
+class Measure(NamedTuple):
+    title: str
+    unit: str = "ms"
+
+
+MEASURES = {
+    "idle-pause": Measure("Idle pause"),
+    "loaded-pause": Measure("Pause under load"),
+    "unpaused-rpc": Measure("Unpaused RPC"),
+    "cycle": Measure("Pause, update, resume"),
+    "first-token-after-resume": Measure("First token after resume"),
+    "first-token-after-idle": Measure("First token after idle"),
+    "drain": Measure("Drain"),
+    "throughput": Measure("Steady throughput", "tokens/s"),
+    "warm-up": Measure("Autotuner warm-up"),
+    "collectives": Measure("Host collectives", "calls"),
+    "messages": Measure("rankstep's messages", "sent"),
+}
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    arm: str
+    unit: str
+    samples: int
+    median: float
+    p99: float
+    median_forwards: float | None
+    p99_forwards: float | None
+    # This median over stock's.
+    ratio: float | None
+
+
+def summarise(folder: Path, arms: Sequence[str]) -> list[Figure]:
+    samples: dict[tuple[str, str], list[history.Event]] = defaultdict(list)
+    for arm in arms:
+        if (path := folder / arm / BENCH.name / history.FILE_NAME).exists():
+            for event in history.read_events(path):
+                if event["kind"] == "sample":
+                    samples[event["name"], arm].append(event)
+    return [
+        _figure(name, arm, samples[name, arm], samples[name, STOCK])
+        for name in MEASURES
+        for arm in arms
+        if samples[name, arm]
+    ]
+
+
+def _figure(
+    name: str, arm: str, samples: list[history.Event], on_stock: list[history.Event]
+) -> Figure:
+    values = [sample["value"] for sample in samples]
+    forwards = [sample["forwards"] for sample in samples if "forwards" in sample]
+    median = statistics.median(values)
+    baseline = statistics.median([sample["value"] for sample in on_stock] or [0])
+    return Figure(
+        name,
+        arm,
+        MEASURES[name].unit,
+        len(values),
+        round(median, 2),
+        round(_p99(values), 2),
+        statistics.median(forwards) if forwards else None,
+        _p99(forwards) if forwards else None,
+        round(median / baseline, 5) if baseline else None,
+    )
+
+
+def _p99(values: list[float]) -> float:
+    """By nearest rank, so below 100 samples it is the largest."""
+    return sorted(values)[math.ceil(0.99 * len(values)) - 1]

@@ -1,0 +1,47 @@
+"""The figures, for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rankstep.bench.figures import MEASURES, Figure
+from rankstep.stress.options import STOCK
+
+_HEADINGS = ("samples", "median", "p99", "forwards", "p99", "against stock")
+
+
+def print_figures(figures: Sequence[Figure], closing_lines: Sequence[str]) -> None:
+    table = Table("", "arm", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in _HEADINGS:
+        table.add_column(heading, justify="right", no_wrap=True)
+    before = ""
+    for figure in figures:
+        title = f"{MEASURES[figure.name].title} ({figure.unit})" * (figure.name != before)
+        numbers = figure.median_forwards, figure.p99_forwards
+        table.add_row(
+            title,
+            figure.arm,
+            str(figure.samples),
+            f"{figure.median:.1f}",
+            f"{figure.p99:.1f}",
+            *("" if number is None else f"{number:g}" for number in numbers),
+            _against_stock(figure),
+        )
+        before = figure.name
+    console = Console(width=200)
+    console.print(table)
+    for line in closing_lines:
+        console.print(Text(line), soft_wrap=True)
+
+
+def _against_stock(figure: Figure) -> str:
+    if not figure.ratio or figure.arm == STOCK:
+        return ""
+    if figure.unit == "ms" and figure.ratio < 1 / 1.5:
+        return f"{1 / figure.ratio:.1f}x faster"
+    return f"{figure.ratio:.2f} of stock's"

@@ -1,0 +1,112 @@
+"""A wave ends as soon as every rank has stopped scheduling, not at its next regular vote.
+
+Symptom: a pause takes up to 32 dummy batches, during which all GPUs wait.
+Cause: the ranks learn of each other's pause only in an all-reduce every 16 or 32 steps.
+Here they agree in the store to hold upstream's own all-reduce early. Opt-in: no GPU has run it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from rankstep.fixes.vllm.agree import AGREE, agreed, by_agreement
+from rankstep.fixes.vllm.announce import ANNOUNCE
+from rankstep.fixes.vllm.engine_state import LOOP_FUNCTIONS
+from rankstep.fixes.vllm.eras import CORE, ENGINE_MODULE, needed_in
+from rankstep.fixes.vllm.turns.ballot import Ballot
+from rankstep.fixes.vllm.turns.linger import BUSY_SECONDS, IDLE_SECONDS
+from rankstep.hazards import Era
+from rankstep.patching.fix import Fix, Method, Wrap
+
+_RELIED_ON = (*LOOP_FUNCTIONS, f"{CORE}:EngineCoreProc._process_engine_step")
+_FIXED_INTERVAL = 32
+
+
+class _EarlyVote:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        # Over all waves. The regular votes keep it equal on all ranks.
+        self._step = 0
+        self._posted_at = -2
+        self._ballot: Ballot | None = None
+        self._to_clear: list[Ballot] = []
+
+    def skips_dummy_batch(self) -> bool:
+        engine = self._engine
+        if engine.scheduler.has_unfinished_requests():
+            return False
+        # Only the first wish waits, or a rank that is done would slow down a peer's last requests.
+        first = BUSY_SECONDS if self._posted_at != self._step - 1 else 0
+        grace = first if engine.step_counter else IDLE_SECONDS
+        self._posted_at = self._step
+        self._ballot = Ballot(engine.dp_store, engine.dp_group.size(), self._step, grace)
+        if self._ballot.opened_here:
+            self._to_clear.append(self._ballot)
+        return self._ballot.skips_forward
+
+    def end_step(self, upstream: Callable[[], bool]) -> bool:
+        engine, ballot, self._ballot = self._engine, self._ballot, None
+        self._step += 1
+        if early := ballot is not None and ballot.votes():
+            # Upstream adds one, and votes at any multiple of its interval.
+            steps, engine.step_counter = engine.step_counter, -1
+            goes_on = upstream()
+            engine.step_counter = steps + 1
+        else:
+            goes_on = upstream()
+        if self._to_clear and (early or not goes_on or self._has_just_voted()):
+            while self._to_clear:
+                self._to_clear.pop().clear()
+        return goes_on
+
+    def _has_just_voted(self) -> bool:
+        interval: int = getattr(self._engine, "dp_sync_interval", _FIXED_INTERVAL)
+        return bool(self._engine.step_counter % interval == 0)
+
+
+def _early_vote_of(engine: Any) -> _EarlyVote | None:
+    if not hasattr(engine, "_rankstep_early_vote"):
+        engine._rankstep_early_vote = (
+            _EarlyVote(engine) if agreed(engine, FAST_PAUSE.name) else None
+        )
+    early_vote: _EarlyVote | None = engine._rankstep_early_vote
+    return early_vote
+
+
+def _post_before_dummy_batch(process_engine_step: Method) -> Method:
+    def wrapper(self: Any) -> Any:
+        executed = process_engine_step(self)
+        if executed or not self.engines_running or self.scheduler.pause_state.name == "UNPAUSED":
+            return executed
+        # The loop runs no dummy batch after a step that says it has executed.
+        early_vote = _early_vote_of(self)
+        return early_vote is not None and early_vote.skips_dummy_batch()
+
+    return wrapper
+
+
+def _vote_if_chosen(has_global_unfinished_reqs: Method) -> Method:
+    def wrapper(self: Any, local_unfinished: bool) -> Any:
+        if early_vote := _early_vote_of(self):
+            return early_vote.end_step(lambda: has_global_unfinished_reqs(self, local_unfinished))
+        return has_global_unfinished_reqs(self, local_unfinished)
+
+    return wrapper
+
+
+FAST_PAUSE = by_agreement(
+    Fix(
+        name="fast-pause",
+        summary="a wave ends as soon as every rank has stopped scheduling",
+        module=ENGINE_MODULE,
+        wraps=(
+            Wrap("DPEngineCoreProc", "_process_engine_step", _post_before_dummy_batch),
+            Wrap("DPEngineCoreProc", "_has_global_unfinished_reqs", _vote_if_chosen),
+        ),
+        relies_on=_RELIED_ON,
+        judge=needed_in(Era(), _RELIED_ON),
+        needs=(AGREE.name, ANNOUNCE.name),
+        opt_in=True,
+    )
+)
