@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import shutil
 import subprocess
 import sys
 import tarfile
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "overlay"))
@@ -32,7 +32,7 @@ def patched_copy(series: Series, package: Path, root: Path) -> Path:
     return root / "vllm"
 
 
-def copy_sdist_files(release: str, target: Path) -> None:
+def sdist_files(release: str) -> Path:
     """Its ruff settings and its DP pause tests."""
     folder = source_folder(release).with_name("sdist")
     if not folder.exists():
@@ -46,4 +46,9 @@ def copy_sdist_files(release: str, target: Path) -> None:
                     (draft / wanted[1]).parent.mkdir(parents=True, exist_ok=True)
                     (draft / wanted[1]).write_bytes(archive.extractfile(member).read())  # type: ignore[union-attr]
         draft.rename(folder)
-    shutil.copytree(folder, target, dirs_exist_ok=True)
+    return folder
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(sdist_files, [series.base for series in vllm_series()]))

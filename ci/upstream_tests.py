@@ -9,13 +9,14 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import os
+import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import cpu_plugin  # noqa: F401  (it sets the model's length)
-from patched import copy_sdist_files, patched_copy, vllm_series
+from patched import patched_copy, sdist_files, vllm_series
 from rankstep.patching.shapes import Source
 from rankstep.patchset.git import git
 from rankstep.stress.cpu.environment import prepare
@@ -39,7 +40,7 @@ def main() -> int:
         scratch.mkdir()
         variables = prepare(scratch, options.arm, Options((), ()))
         del variables["RANKSTEP_PEER_TIMEOUT"]
-        copy_sdist_files(release, scratch)
+        shutil.copytree(sdist_files(release), scratch, dirs_exist_ok=True)
         if options.arm == "patched":
             patched_copy(series, installed.folder, scratch)
         new = [f for patch in series.patches for f in patch.files if f.startswith("tests/")]

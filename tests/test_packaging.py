@@ -32,7 +32,8 @@ def new_python(folder):
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     skipped = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(CHECKOUT / "overlay", folder / "overlay", ignore=skipped)
+    for name in ("overlay", "patches"):
+        shutil.copytree(CHECKOUT / name, folder / name, ignore=skipped)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(CHECKOUT / name, folder)
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
@@ -126,3 +127,14 @@ def test_doctor_sees_that_a_target_install_has_no_hook(wheel, tmp_path, plugins,
     )
     assert json.loads(doctor.stdout)["trigger"] == trigger
     assert doctor.returncode == (0 if trigger else 1)
+
+
+def test_installed_wheel_applies_and_reverts_its_patches(plain_install, tmp_path):
+    command = plain_install.with_name("rankstep"), "patches"
+    listing = json.loads(succeed(*command, "list", "--json").stdout)
+    assert all(str(tmp_path) in patch["path"] for patch in listing[f"vllm/{MAIN}"])
+    succeed("cp", "-rs", vllm_folder(MAIN), tmp_path / "vllm")
+    assert f"Applied vllm/{MAIN}" in succeed(*command, "apply", tmp_path).stdout
+    assert not (tmp_path / "vllm/v1/engine/core.py").is_symlink()
+    succeed(*command, "revert", tmp_path)
+    assert (tmp_path / "vllm/v1/engine/core.py").is_symlink()

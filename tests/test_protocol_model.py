@@ -1,12 +1,10 @@
 """Spin searches every interleaving of ci/model/protocol.pml."""
 
 import re
-import shutil
-import subprocess
 
 import pytest
 
-from support import CHECKOUT, ENVIRONMENTS
+from model_checker import find_fault
 
 RULES = [
     "ANNOUNCE",
@@ -64,27 +62,12 @@ HAZARDS = {
 
 @pytest.fixture
 def search(tmp_path):
-    spin = shutil.which("spin") or ENVIRONMENTS / "spin" / "usr" / "bin" / "spin"
-    shutil.copy(CHECKOUT / "ci" / "model" / "protocol.pml", tmp_path)
-
     def finds_fault(era, script, *, ranks=2, without=(), early_timeout=False, optimise=False):
         settings = {rule: int(rule not in without) for rule in RULES}
         settings |= {"N": ranks, "VOTE": era, "SCRIPT": script, "EARLY_TIMEOUT": int(early_timeout)}
-        defines = "".join(f"#define {name} {value}\n" for name, value in settings.items())
-        (tmp_path / "case.pml").write_text(f'{defines}#include "protocol.pml"\n')
-        compile_it = ["cc", "-w", f"-O{int(optimise)}", "-DSAFETY", "-DNOREDUCE", "-DCOLLAPSE"]
-        for command in ([spin, "-a", "case.pml"], [*compile_it, "-o", "pan", "pan.c"]):
-            subprocess.run(command, cwd=tmp_path, check=True)
-        report = subprocess.check_output(
-            ["./pan", "-n", "-w22", "-m100000"], cwd=tmp_path, text=True
-        )
-        print(re.search(r"\S+ states, stored", report)[0])
-        if re.search(r"pan:1: (invalid end state|assertion violated +!\(asleep)", report):
-            return True
-        assert "errors: 0" in report
-        assert "Search not completed" not in report
-        assert "max search depth too small" not in report
-        return False
+        fault = find_fault(tmp_path, "protocol.pml", settings, optimise=optimise)
+        assert fault is None or re.match(r"invalid end state|assertion violated +!\(asleep", fault)
+        return fault is not None
 
     return finds_fault
 

@@ -3,6 +3,7 @@
  * all ranks vote after the same one. This model shows that they do, store call by store call.
  *
  *   -DN=2           ranks
+ *   -DSTEPS=4       how many steps they take
  *   -DAHEAD=0       forwards by which a host may run ahead of its peers: 0 is synchronous, 1 or 2
  *                   is async scheduling or a pipeline, and STEPS is a group that sleeps
  *   -D<RULE>=0|1    ONE_CHOICE, LOOK_AGAIN, CLEAR_AFTER_VOTE
@@ -12,7 +13,6 @@
  */
 
 #define INTERVAL 2
-#define STEPS 4
 
 mtype = { SKIP, FORWARD, VOTE, GO_ON }
 
@@ -36,10 +36,13 @@ inline clear() {
     do
     :: opened == 0 -> break
     :: else ->
-        d_step { for (i : 1 .. STEPS) { if :: opened >> i & 1 -> break :: else fi } }
-        count[i] = 0
+        d_step {
+            do :: (opened >> i) & 1 -> break :: else -> i++ od
+            count[i] = 0
+        }
         d_step { choice[i] = 0; opened = opened & ~(1 << i); i = 0 }
     od
+    i = 0
 }
 
 /* An all-reduce. It pairs well only after the same step, and the same number of forwards. */
@@ -61,7 +64,7 @@ inline vote() {
 
 active [N] proctype rank() {
     byte me = _pid, opened, seen, i
-    bit posted, full
+    bit posted, all_in
     mtype outcome
 
     do
@@ -71,12 +74,12 @@ active [N] proctype rank() {
         if
         :: d_step {
                posted = 1; wanted[step[me]]++; count[step[me]]++
-               full = count[step[me]] == N
-               opened = opened | (count[step[me]] == 1) << step[me]
+               all_in = (count[step[me]] == N)
+               opened = opened | ((count[step[me]] == 1) << step[me])
            }
-           full = full || count[step[me]] == N
-           compare_set(0, (full -> SKIP : FORWARD))
-        :: true
+           all_in = (all_in || count[step[me]] == N)
+           compare_set(0, (all_in -> SKIP : FORWARD))
+        :: skip
         fi
         if
         :: outcome != SKIP ->
@@ -84,8 +87,8 @@ active [N] proctype rank() {
             near(0) && near(1) && near(N - 1)
             if
             :: posted && LOOK_AGAIN ->
-                full = full || count[step[me]] == N
-                compare_set(FORWARD, (full -> VOTE : GO_ON))
+                all_in = (all_in || count[step[me]] == N)
+                compare_set(FORWARD, (all_in -> VOTE : GO_ON))
             :: else
             fi
         :: else
@@ -96,8 +99,9 @@ active [N] proctype rank() {
         :: outcome == SKIP || outcome == VOTE || step[me] % INTERVAL == 0 -> vote(); clear()
         :: else -> if :: !CLEAR_AFTER_VOTE -> clear() :: else fi
         fi
-        d_step { posted = 0; full = 0; outcome = 0 }
+        d_step { posted = 0; all_in = 0; outcome = 0 }
     od
+    i = 0
 
     /* Nothing piles up. */
     atomic {

@@ -26,9 +26,10 @@ async def _kill(role: str, group: Group, rng: random.Random) -> None:
             group.reached(KILLED_DURING_PAUSE)
         os.kill(victim, signal.SIGKILL)
         # The coordinator stays held, so that the pause cannot end by itself.
-        resources = group.llm.engine_core.resources
+        reader = group.llm.engine_core.resources.output_queue_task
         for _ in range(_PATIENCE_SECONDS if role != "coordinator" else 0):
-            if await eventually(lambda: pause.done() or resources.engine_dead, 1):
+            # Once the front end has stopped reading answers, patience cannot bring one.
+            if await eventually(lambda: pause.done() or reader.done(), 1):
                 break
             group.history.record("waiting")
         group.expect(not await pause, f"the pause succeeded although the {role} was dead")

@@ -1,0 +1,118 @@
+"""The series in patches/, against the releases' own files."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import patch_matrix
+import refresh_series
+from patched import patched_copy, sdist_files, vllm_series
+from rankstep.fixes import FIXES
+from rankstep.hazards import HAZARDS
+from rankstep.patchset.presence import present_of, present_patches
+from rankstep.patchset.series import ROOT, all_series, read_series
+from rankstep.tuner_hazards import TUNER_HAZARDS
+from support import ENVIRONMENTS, NEWEST, rankstep, run, vllm_folder
+
+each_vllm_series = pytest.mark.parametrize("series", vllm_series(), ids=lambda s: s.base)
+
+
+def source_of(release):
+    return ENVIRONMENTS / "sources" / release / "vllm"
+
+
+@pytest.fixture(autouse=True)
+def _environments(monkeypatch):
+    monkeypatch.setenv("RANKSTEP_ENVS", str(ENVIRONMENTS))
+
+
+def git_apply(series, source, folder):
+    shutil.copytree(source, folder / "vllm")
+    for patch in series.patches:
+        process = run("git", "apply", "--whitespace=error", patch.path, cwd=folder)
+        assert process.returncode == 0, process.stderr
+
+
+@each_vllm_series
+def test_series_applies_and_passes_its_releases_ruff(series, tmp_path):
+    assert not present_patches(source_of(series.base), "vllm")
+    git_apply(series, source_of(series.base), tmp_path)
+    assert present_of(series, tmp_path / "vllm") == list(series.patches)
+    shutil.copy(sdist_files(series.base) / "pyproject.toml", tmp_path)
+    files = {file for patch in series.patches for file in patch.files}
+    for check in (["check"], ["format", "--check"]):
+        process = run(Path(sys.executable).with_name("ruff"), *check, *files, cwd=tmp_path)
+        assert process.returncode == 0, process.stdout
+
+
+@pytest.mark.parametrize("series", all_series(), ids=lambda s: s.name)
+def test_each_patch_cures_what_it_names_and_stands_without_rankstep(series):
+    hazards = {h.id for h in (HAZARDS if series.project == "vllm" else TUNER_HAZARDS)}
+    measured = json.loads((ROOT / "results.json").read_text())[series.name]
+    for patch in series.patches:
+        assert {"Origin", "Forwarded", "Last-Update", "Cures"} <= set(patch.headers)
+        assert set(patch.listed("Cures")) <= hazards
+        assert set(patch.listed("Replaces-Fixes")) <= {fix.name for fix in FIXES}
+        assert not any(re.search(r"(import|from) rankstep", hunk.after) for hunk in patch.hunks)
+        if series.base == NEWEST or series.project == "trtllm":
+            assert any(file.startswith("tests/") for file in patch.files)
+        for hazard in patch.listed("Cures"):
+            before, after = measured[hazard]
+            assert before in ("hang", "violation")
+            assert after in ("holds", "named error")
+
+
+def test_a_patch_is_stored_once_and_none_is_unused():
+    stored = list(ROOT.resolve().glob("*/*/*.patch"))
+    assert len({path.read_bytes() for path in stored}) == len(stored)
+    assert {p.path.resolve() for series in all_series() for p in series.patches} == set(stored)
+
+
+def test_the_docs_table_is_that_of_the_results():
+    assert patch_matrix.PAGE.read_text() == patch_matrix.page_with_table()
+
+
+def test_series_file_as_an_editor_saves_it(tmp_path):
+    [series] = [s for s in vllm_series() if s.base == NEWEST]
+    lines = ["# ours", "", *(str(patch.path) for patch in series.patches), ""]
+    (tmp_path / "series").write_text("\r\n".join(lines), "utf-8-sig")
+    assert read_series(tmp_path).patches == series.patches
+
+
+def test_refresh_carries_a_series_to_another_release(tmp_path):
+    [old] = [s for s in vllm_series() if s.base == "0.30.0"]
+    refresh_series.refresh(old, source_of("0.31.0"), tmp_path / "work", tmp_path / "vllm/0.31.0")
+    new = read_series(tmp_path / "vllm/0.31.0")
+    assert [patch.headers for patch in new.patches] == [patch.headers for patch in old.patches]
+    git_apply(new, source_of("0.31.0"), tmp_path / "tree")
+
+
+@pytest.fixture(scope="module")
+def patched_newest(tmp_path_factory):
+    [series] = [s for s in vllm_series() if s.base == NEWEST]
+    return series, patched_copy(series, vllm_folder(NEWEST), tmp_path_factory.mktemp("tree")).parent
+
+
+def test_doctor_knows_a_patched_tree_and_adds_what_is_missing(patched_newest):
+    series, tree = patched_newest
+    process = rankstep("doctor", "--json", release=NEWEST, PYTHONPATH=tree)
+    assert process.returncode == 0, process.stdout
+    statuses = {h["id"]: h["status"] for h in json.loads(process.stdout)["hazards"]}
+    assert {name for name in statuses if statuses[name] == "patched"} == set(
+        patch_matrix.claims(series)
+    )
+    assert statuses["one-by-one"] == "fixed"
+
+
+@pytest.mark.cluster
+def test_patched_tree_holds_without_the_overlay(patched_newest, tmp_path):
+    series, tree = patched_newest
+    words = "stress", *patch_matrix.claims(series), "hammer", "--json", "--out", tmp_path
+    process = rankstep(*words, release=NEWEST, PYTHONPATH=tree, RANKSTEP="off")
+    assert process.returncode == 0, process.stderr
+    results = json.loads(process.stdout)["results"]
+    assert {(r["arm"], r["verdict"], *r["fixes"]) for r in results} == {("stock", "holds")}
