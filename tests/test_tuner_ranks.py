@@ -1,6 +1,7 @@
 """`rankstep stress --target trtllm` on real ranks, against the stand-in."""
 
 import json
+import re
 import shutil
 
 import psutil
@@ -48,7 +49,7 @@ def test_stock_fails_as_reported_and_each_line_says_stand_in(tmp_path):
     assert f"stock fails {', '.join(REPORTED)}; the overlay holds" in process.stdout
     assert "rank 1 waits for the exchange of the cache in op gemm" in process.stdout
     lines = (process.stdout + process.stderr).splitlines()
-    verdicts = [line for line in lines if "hold" in line or "hang" in line]
+    verdicts = [line for line in lines if re.search(r"\b(holds|hang)\b", line)]
     assert len(verdicts) > 10
     assert all("stand-in" in line for line in verdicts)
 

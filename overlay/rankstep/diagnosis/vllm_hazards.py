@@ -13,9 +13,7 @@ def name_spinning(records: list[Record]) -> str | None:
     pausing = [record.fact("pausing") for record in records]
     if any(pausing):
         return _name_lone_pause(records) if not all(pausing) else None
-    pauses = [_last(record, "pause") for record in records]
-    kept = all((pause.get("mode"), pause.get("clear")) == ("keep", "True") for pause in pauses)
-    return "kept-request-stalls" if kept else None
+    return "kept-request-stalls" if all(map(_kept_through_a_clearing, records)) else None
 
 
 def name_deadlock(records: list[Record]) -> str | None:
@@ -64,6 +62,17 @@ def _name_before_votes(records: list[Record]) -> str | None:
         if record.now.place == "idle" and abort.get("paused") is False and abort["step"] == steps:
             return "abort-races-wave"
     return "pause-rpc" if any(record.fact("paused") for record in records) else None
+
+
+def _kept_through_a_clearing(record: Record) -> bool:
+    """Such a request stays stalled through later pauses, until one aborts it."""
+    for pause in (event for event in record.events[::-1] if event.get("what") == "pause"):
+        if pause.get("mode") == "abort" or (pause.get("mode"), pause.get("clear")) == (
+            "keep",
+            "True",
+        ):
+            return bool(pause["mode"] == "keep")
+    return False
 
 
 def _votes_since(record: Record, event: dict[str, Any]) -> int:

@@ -23,7 +23,7 @@ _RELIED_ON = (*LOOP_FUNCTIONS, f"{CORE}:EngineCoreProc._process_engine_step")
 _FIXED_INTERVAL = 32
 
 
-class _EarlyVote:
+class EarlyVote:
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         # Over all waves. The regular votes keep it equal on all ranks.
@@ -65,12 +65,10 @@ class _EarlyVote:
         return bool(self._engine.step_counter % interval == 0)
 
 
-def _early_vote_of(engine: Any) -> _EarlyVote | None:
+def _early_vote_of(engine: Any) -> EarlyVote | None:
     if not hasattr(engine, "_rankstep_early_vote"):
-        engine._rankstep_early_vote = (
-            _EarlyVote(engine) if agreed(engine, FAST_PAUSE.name) else None
-        )
-    early_vote: _EarlyVote | None = engine._rankstep_early_vote
+        engine._rankstep_early_vote = EarlyVote(engine) if agreed(engine, FAST_PAUSE.name) else None
+    early_vote: EarlyVote | None = engine._rankstep_early_vote
     return early_vote
 
 

@@ -81,6 +81,8 @@ def _start(
     records = log.with_suffix(f".{RECORDS}")
     variables = arm_variables(arm, records) | {"TLLM_AUTOTUNER_CACHE_PATH": str(cache)}
     environment = {**os.environ, **also_for_ray(variables)}
+    # MPI spawns its workers through the mpiexec that pip has put beside this Python.
+    environment["PATH"] = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
     engine = ProcessTree([command], None, environment, log)
     try:
         deadline = time.monotonic() + seconds

@@ -1,0 +1,102 @@
+#!/usr/bin/env python3
+"""What rankstep's wrappers add to a step and to `choose_one`, and how fast `diagnose` reads.
+
+The wrappers are the real ones. What they wrap does nothing, so that only their own cost shows.
+"""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from rankstep.fixes.trtllm.tuner_vote import TUNER_VOTE
+from rankstep.fixes.vllm.fast_pause import FAST_PAUSE
+from rankstep.patching.fix import Fix
+from rankstep.recorder.record_file import SUFFIX, RecordWriter, read_record
+from rankstep.recorder.vllm import Watcher
+
+_CALLS = 200_000
+_RANKS = 1024
+_STORED = Path(__file__).resolve().parent.parent / "tests/data/records-format-1"
+
+
+class Engine:
+    """A rank that runs dummy batches, which pass the most wrappers."""
+
+    engines_running, current_wave, is_tuning_mode = True, 0, False
+    scheduler = SimpleNamespace(pause_state=SimpleNamespace(name="UNPAUSED"))
+    model_executor = SimpleNamespace(is_sleeping=False)
+    vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_external_lb=True))
+    _rankstep_agreed = (FAST_PAUSE.name,)
+
+    def _process_input_queue(self) -> None: ...
+
+    def _process_engine_step(self) -> None: ...
+
+    def execute_dummy_batch(self) -> None: ...
+
+    def _has_global_unfinished_reqs(self, local_unfinished: bool) -> bool:
+        return True
+
+    def step(self) -> None:
+        self._process_input_queue()
+        self._process_engine_step()
+        self.execute_dummy_batch()
+        self._has_global_unfinished_reqs(False)
+
+    def choose_one(self, custom_op: str, runners: Any, tuning_config: Any, inputs: Any) -> None: ...
+
+    def choose(self) -> None:
+        self.choose_one("op", (), None, ())
+
+
+def wrapped(fix: Fix) -> Engine:
+    wraps = [wrap for wrap in fix.wraps if hasattr(Engine, wrap.method)]
+    methods = {wrap.method: wrap.around(getattr(Engine, wrap.method)) for wrap in wraps}
+    engine: Engine = type("Wrapped", (Engine,), methods)()
+    return engine
+
+
+def added_microseconds(bare: Callable[[], None], with_rankstep: Callable[[], None]) -> float:
+    before, after = (min(timeit.repeat(f, number=_CALLS, repeat=5)) for f in (bare, with_rankstep))
+    return round((after - before) / _CALLS * 1e6, 2)
+
+
+def diagnose_seconds(folder: Path) -> float:
+    """The whole command, on copies of a real hang's records."""
+    records = [read_record(path) for path in sorted(_STORED.iterdir())]
+    for rank in range(_RANKS):
+        record = records[rank > 0] | {"rank": rank, "size": _RANKS}
+        RecordWriter(folder / f"{rank}{SUFFIX}").write(record)
+    start = time.monotonic()
+    command = [sys.executable, "-m", "rankstep", "diagnose", str(folder)]
+    assert subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode == 1
+    return round(time.monotonic() - start, 2)
+
+
+def main() -> None:
+    sys.modules.setdefault("vllm", type(sys)("vllm"))
+    with tempfile.TemporaryDirectory() as scratch:
+        recorded, both = Engine(), wrapped(FAST_PAUSE)
+        watchers = [Watcher(engine, Path(scratch)) for engine in (recorded, both)]
+        figures = {
+            "us a step, recorder": added_microseconds(Engine().step, recorded.step),
+            "us a step, recorder and fast-pause": added_microseconds(Engine().step, both.step),
+            "us a choose_one": added_microseconds(Engine().choose, wrapped(TUNER_VOTE).choose),
+            f"s to diagnose {_RANKS} ranks": diagnose_seconds(Path(scratch, "many")),
+        }
+        for watcher in watchers:
+            watcher.recorder.end("measured")
+    print(json.dumps(figures, indent=2))
+
+
+if __name__ == "__main__":
+    main()

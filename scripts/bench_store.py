@@ -1,0 +1,145 @@
+#!/usr/bin/env python3
+"""Simulate the traffic of pauses in a large group. Run it with a Python that has vLLM.
+
+The store is a real TCPStore, the coordinator is vLLM's, and the meetings and ballots are the
+overlay's. Each rank is a thread with connections of its own, and a barrier is its collective.
+Every rank announces the wave after each resume, which is the worst case.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import queue
+import statistics
+import sys
+import tempfile
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Any
+
+import psutil
+import torch.distributed
+
+from rankstep.fixes.vllm.fast_pause import FAST_PAUSE, EarlyVote
+from rankstep.fixes.vllm.turns.calls import Call
+from rankstep.fixes.vllm.turns.rank import Rank
+
+_HOST = "127.0.0.1"
+_BARRIER_SECONDS = 120
+
+
+class CountingStore:
+    def __init__(self, port: int, counts: Counter[str]) -> None:
+        self._store, self._counts = torch.distributed.TCPStore(_HOST, port), counts  # type: ignore[attr-defined]
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*args: Any) -> Any:
+            self._counts["store looks" if name == "add" and not args[1] else "store writes"] += 1
+            return getattr(self._store, name)(*args)
+
+        return call
+
+
+class SimulatedRank:
+    def __init__(self, rank: int, port: int, barrier: threading.Barrier, folder: str) -> None:
+        import zmq
+
+        self.counts: Counter[str] = Counter()
+        self.dp_rank, self.dp_store = rank, CountingStore(port, self.counts)
+        self.dp_group = SimpleNamespace(size=lambda: barrier.parties)
+        self.scheduler = SimpleNamespace(has_unfinished_requests=lambda: False)
+        self.input_queue: queue.Queue[object] = queue.Queue()
+        self.step_counter, self._wave, self._barrier = 0, 0, barrier
+        self._rankstep_agreed = (FAST_PAUSE.name,)
+        self._turns, self._early_vote = Rank(self, None, print), EarlyVote(self)
+        self._starts = zmq.Context.instance().socket(zmq.XSUB)
+        self._reports = zmq.Context.instance().socket(zmq.PUSH)
+        self._starts.connect(f"ipc://{folder}/starts")
+        self._reports.connect(f"ipc://{folder}/reports")
+        self._starts.send(b"\x01")
+
+    def await_coordinator(self) -> None:
+        while self._starts.recv_multipart() != [b"READY"]:
+            pass
+
+    def run(self, pauses: int) -> None:
+        for _ in range(pauses):
+            self._report(start_wave=self._wave)
+            while len(self._starts.recv_multipart()) < 2:
+                pass
+            self.counts["coordinator messages in"] += 1
+            self._meet("pause_scheduler")
+            self.step_counter, goes_on = 1, True
+            while goes_on:
+                if not self._early_vote.skips_dummy_batch():
+                    self.counts["forwards"] += 1
+                    self._barrier.wait()
+                goes_on = self._early_vote.end_step(self._end_step)
+            if self.dp_rank == 0:
+                self._report(wave_complete=self._wave)
+            self._wave += 1
+            self._meet("resume_scheduler")
+
+    def _meet(self, method: str) -> None:
+        call = Call(0, 0, method, (), f"{self._wave}.{method}", 0)
+        for _ in self._turns.meet_at_ticket(call):
+            self.input_queue.get()
+
+    def _end_step(self) -> bool:
+        self.step_counter += 1
+        if not (goes_on := self.step_counter % 32 != 0):
+            self._barrier.wait()
+        return goes_on
+
+    def _report(self, **news: int) -> None:
+        import msgspec
+        from vllm.v1.engine import EngineCoreOutputs
+
+        self.counts["coordinator messages out"] += 1
+        self._reports.send(msgspec.msgpack.encode(EngineCoreOutputs(self.dp_rank, **news)))
+
+
+def simulate(size: int, pauses: int, folder: str) -> dict[str, object]:
+    from vllm.v1.engine.coordinator import DPCoordinatorProc
+
+    store = torch.distributed.TCPStore(_HOST, 0, is_master=True)  # type: ignore[attr-defined]
+    addresses = [f"ipc://{folder}/{name}" for name in ("front", "reports", "starts")]
+    coordinate = DPCoordinatorProc.run_coordinator
+    threading.Thread(target=coordinate, args=(size, *addresses), daemon=True).start()
+    barrier = threading.Barrier(size, timeout=_BARRIER_SECONDS)
+    ranks = [SimulatedRank(rank, store.port, barrier, folder) for rank in range(size)]
+    keys, megabytes = [], []
+    with ThreadPoolExecutor(size) as pool:
+        list(pool.map(SimulatedRank.await_coordinator, ranks))
+        for share in (pauses // 10, pauses - pauses // 10):
+            list(pool.map(SimulatedRank.run, ranks, [share] * size))
+            keys.append(store.num_keys())
+            megabytes.append(round(psutil.Process().memory_info().rss / 2**20, 1))
+    figures: dict[str, object] = {"ranks": size, "pauses": pauses}
+    for name in sorted({"forwards", *ranks[0].counts}):
+        each = [rank.counts[name] / pauses for rank in ranks]
+        figures[name] = {"median rank": statistics.median(each), "busiest": max(each)}
+    return figures | {"keys after a tenth, and all": keys, "MB then": megabytes}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ranks", type=int, choices=range(2, 257), metavar="RANKS")
+    parser.add_argument(
+        "--pauses", type=int, default=100, help="counts are for one pause and resume"
+    )
+    options = parser.parse_args()
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps(simulate(options.ranks, max(options.pauses, 10), folder)))
+    sys.stdout.flush()
+    # The coordinator's thread has no way to end.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

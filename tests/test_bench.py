@@ -1,0 +1,99 @@
+"""`fast-pause` and `rankstep bench`. Only forwards and calls are counted; nothing is timed."""
+
+import json
+import xml.etree.ElementTree
+
+import pytest
+
+from rankstep.bench.figures import summarise
+from rankstep.stress.history import Writer
+from support import CHECKOUT, MAIN, NEWEST, assert_one_line_refusal, python_with, rankstep, run
+
+
+def bench(out, *arguments, **keywords):
+    process = rankstep("bench", *arguments, "--json", "--out", out, **keywords)
+    assert process.returncode == 0, process.stderr
+    summary = json.loads(process.stdout)
+    assert summary == json.loads((out / "bench.json").read_text())
+    caption = " ".join(xml.etree.ElementTree.parse(out / "bench.svg").getroot().itertext())
+    assert "no GPU" in " ".join(caption.split())
+    return {(figure["arm"], figure["name"]): figure for figure in summary["figures"]}
+
+
+@pytest.mark.cluster
+def test_fast_pause_needs_fewer_forwards_than_stock(tmp_path):
+    arguments = ("--samples", 5, "--only", "fast-pause")
+    figures = bench(tmp_path, *arguments, release=NEWEST)
+    forwards = {key: figure["median_forwards"] for key, figure in figures.items()}
+    assert (forwards["stock", "idle-pause"], forwards["fast-pause", "idle-pause"]) == (1, 0)
+    assert (
+        forwards["fast-pause", "loaded-pause"]
+        <= 3
+        < figures["stock", "loaded-pause"]["p99_forwards"]
+    )
+    assert forwards["fast-pause", "unpaused-rpc"] <= 4
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("release", "words"),
+    [
+        (MAIN, "pause-rpc back-to-back unpaused-rpc hammer explore --dp 3"),
+        (NEWEST, "resume-overlaps-pause forward-while-asleep hammer explore --pp 2"),
+    ],
+)
+def test_scenarios_hold_with_fast_pause(release, words, tmp_path):
+    settings = {"RANKSTEP": "strict", "RANKSTEP_ENABLE": "Fast-Pause"}
+    arguments = (*words.split(), "--cycles", 6, "--json", "--out", tmp_path)
+    process = rankstep("stress", *arguments, release=release, **settings)
+    assert process.returncode == 0, process.stderr
+    assert {"fast-pause", "no-sleeps"} <= set(json.loads(process.stdout)["results"][0]["fixes"])
+
+
+@pytest.mark.cluster
+def test_warm_up_gains_no_collective(tmp_path):
+    figures = bench(tmp_path, "--target", "trtllm", "--samples", 2)
+    assert (
+        0 < figures["overlay", "collectives"]["median"] <= figures["stock", "collectives"]["median"]
+    )
+    assert figures["overlay", "messages"]["median"] > figures["stock", "messages"]["median"] == 0
+    assert figures["overlay", "warm-up"]["samples"] == 2
+
+
+@pytest.mark.cluster
+def test_pauses_leave_nothing_in_the_store():
+    process = run(python_with(NEWEST), CHECKOUT / "scripts/bench_store.py", 8, "--pauses", 50)
+    assert process.returncode == 0, process.stderr
+    figures = json.loads(process.stdout.splitlines()[-1])
+    early, late = figures["keys after a tenth, and all"]
+    assert early == late
+    assert figures["coordinator messages in"]["busiest"] == 1
+    assert figures["forwards"]["busiest"] <= 1
+
+
+def test_figures_are_the_median_and_the_nearest_rank(tmp_path):
+    for arm, scale in (("stock", 4), ("overlay", 1)):
+        (tmp_path / arm / "bench").mkdir(parents=True)
+        history = Writer(tmp_path / arm / "bench/history.jsonl")
+        for value in range(200, 0, -1):
+            history.record("sample", name="drain", value=scale * value, forwards=value // 100)
+    _, overlay = summarise(tmp_path, ["stock", "overlay", "fast-pause"])
+    assert (overlay.samples, overlay.median, overlay.p99, overlay.ratio) == (200, 100.5, 198, 0.25)
+    assert (overlay.median_forwards, overlay.p99_forwards) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--samples 0", "from 1 to"),
+        ("--dp 9", "from 2 to 8"),
+        ("--forward-ms 5000", "from 0 to 100"),
+        ("--update-mb 1", "is for --model"),
+        ("--model x --forward-ms 5", "is for CPU workers"),
+        ("--target trtllm --dp 2", "is for --target vllm"),
+        ("-- --enforce-eager", "are for --model"),
+    ],
+)
+def test_bad_usage_gets_one_line(words, cause, tmp_path):
+    assert_one_line_refusal(rankstep("bench", *words.split(), cwd=tmp_path), cause)
+    assert not list(tmp_path.iterdir())
