@@ -9,6 +9,7 @@ Every rank announces the wave after each resume, which is the worst case.
 from __future__ import annotations
 
 import argparse
+import importlib
 import json
 import os
 import queue
@@ -17,6 +18,7 @@ import sys
 import tempfile
 import threading
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
@@ -27,6 +29,7 @@ import torch.distributed
 from rankstep.fixes.vllm.fast_pause import FAST_PAUSE, EarlyVote
 from rankstep.fixes.vllm.turns.calls import Call
 from rankstep.fixes.vllm.turns.rank import Rank
+from rankstep.stress.cpu.environment import OFFLINE
 
 _HOST = "127.0.0.1"
 _BARRIER_SECONDS = 120
@@ -46,14 +49,14 @@ class CountingStore:
 
 class SimulatedRank:
     def __init__(self, rank: int, port: int, barrier: threading.Barrier, folder: str) -> None:
-        import zmq
-
+        zmq = importlib.import_module("zmq")
         self.counts: Counter[str] = Counter()
         self.dp_rank, self.dp_store = rank, CountingStore(port, self.counts)
         self.dp_group = SimpleNamespace(size=lambda: barrier.parties)
         self.scheduler = SimpleNamespace(has_unfinished_requests=lambda: False)
         self.input_queue: queue.Queue[object] = queue.Queue()
         self.step_counter, self._wave, self._barrier = 0, 0, barrier
+        self._idle_state_callbacks: list[Callable[[object], None]] = []
         self._rankstep_agreed = (FAST_PAUSE.name,)
         self._turns, self._early_vote = Rank(self, None, print), EarlyVote(self)
         self._starts = zmq.Context.instance().socket(zmq.XSUB)
@@ -79,6 +82,8 @@ class SimulatedRank:
                     self.counts["forwards"] += 1
                     self._barrier.wait()
                 goes_on = self._early_vote.end_step(self._end_step)
+            while self._idle_state_callbacks:
+                self._idle_state_callbacks.pop()(self)
             if self.dp_rank == 0:
                 self._report(wave_complete=self._wave)
             self._wave += 1
@@ -122,7 +127,10 @@ def simulate(size: int, pauses: int, folder: str) -> dict[str, object]:
     figures: dict[str, object] = {"ranks": size, "pauses": pauses}
     for name in sorted({"forwards", *ranks[0].counts}):
         each = [rank.counts[name] / pauses for rank in ranks]
-        figures[name] = {"median rank": statistics.median(each), "busiest": max(each)}
+        figures[name] = {
+            "median rank": round(statistics.median(each), 1),
+            "busiest": round(max(each), 1),
+        }
     return figures | {"keys after a tenth, and all": keys, "MB then": megabytes}
 
 
@@ -133,7 +141,7 @@ def main() -> None:
         "--pauses", type=int, default=100, help="counts are for one pause and resume"
     )
     options = parser.parse_args()
-    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+    os.environ |= OFFLINE | {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps(simulate(options.ranks, max(options.pauses, 10), folder)))
     sys.stdout.flush()

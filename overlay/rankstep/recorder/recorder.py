@@ -23,6 +23,8 @@ from rankstep.recorder.record_file import SUFFIX, RecordWriter
 
 BEAT_SECONDS = 0.5
 STALL_BEATS = 4
+# After a control message, so that writing does not take the GIL from the call that it begins.
+_DEFERENCE_SECONDS = 0.02
 _EVENTS = 64
 _STACK_BYTES = 24_000
 
@@ -90,7 +92,8 @@ class Recorder:
                 if not self._complained:
                     say(f"cannot record to {self._path}, and goes on without: {error}")
                 self._complained = True
-            self._woken.wait(0 if last else due - time.monotonic())
+            if self._woken.wait(0 if last else due - time.monotonic()) and not self._ended:
+                time.sleep(_DEFERENCE_SECONDS)
 
     def _count_beat(self) -> None:
         (moves, fruit), self._seen = self._seen, (self.moves, self.fruit)

@@ -19,7 +19,11 @@ from rankstep.fixes.vllm.turns.linger import BUSY_SECONDS, IDLE_SECONDS
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
-_RELIED_ON = (*LOOP_FUNCTIONS, f"{CORE}:EngineCoreProc._process_engine_step")
+_RELIED_ON = (
+    *LOOP_FUNCTIONS,
+    f"{CORE}:EngineCoreProc._process_engine_step",
+    f"{CORE}:EngineCoreProc._notify_idle_state_callbacks",
+)
 _FIXED_INTERVAL = 32
 
 
@@ -28,7 +32,7 @@ class EarlyVote:
         self._engine = engine
         # Over all waves. The regular votes keep it equal on all ranks.
         self._step = 0
-        self._posted_at = -2
+        self._has_waited = False
         self._ballot: Ballot | None = None
         self._to_clear: list[Ballot] = []
 
@@ -37,9 +41,7 @@ class EarlyVote:
         if engine.scheduler.has_unfinished_requests():
             return False
         # Only the first wish waits, or a rank that is done would slow down a peer's last requests.
-        first = BUSY_SECONDS if self._posted_at != self._step - 1 else 0
-        grace = first if engine.step_counter else IDLE_SECONDS
-        self._posted_at = self._step
+        grace = 0 if self._has_waited else BUSY_SECONDS if engine.step_counter else IDLE_SECONDS
         self._ballot = Ballot(engine.dp_store, engine.dp_group.size(), self._step, grace)
         if self._ballot.opened_here:
             self._to_clear.append(self._ballot)
@@ -55,14 +57,24 @@ class EarlyVote:
             engine.step_counter = steps + 1
         else:
             goes_on = upstream()
+        self._has_waited = goes_on and ballot is not None
         if self._to_clear and (early or not goes_on or self._has_just_voted()):
-            while self._to_clear:
-                self._to_clear.pop().clear()
+            spent, self._to_clear = self._to_clear, []
+            if goes_on:
+                _clear(spent)
+            else:
+                # Upstream takes these from the end, so the pause is answered first.
+                engine._idle_state_callbacks.insert(0, lambda _: _clear(spent))
         return goes_on
 
     def _has_just_voted(self) -> bool:
         interval: int = getattr(self._engine, "dp_sync_interval", _FIXED_INTERVAL)
         return bool(self._engine.step_counter % interval == 0)
+
+
+def _clear(ballots: list[Ballot]) -> None:
+    for ballot in ballots:
+        ballot.clear()
 
 
 def _early_vote_of(engine: Any) -> EarlyVote | None:

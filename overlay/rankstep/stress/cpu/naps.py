@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import time
 
+from rankstep.stress.cpu.environment import FORWARD_MS_VARIABLE
+
 _SHORTEST_SECONDS = 0.0004
 _LONGEST_SECONDS = 0.004
+_TIMED_SECONDS = 0.0002
 # More computing than this between two yields means that a message came, and the wait is new.
 _ONE_SPIN_SECONDS = 0.00015
 
@@ -24,4 +28,6 @@ class _Spinner(threading.local):
 
 
 def sleep_instead_of_yielding() -> None:
-    os.sched_yield = _Spinner().rest
+    # Slow forwards leave the cores free, and are there to be timed, which long naps would blur.
+    timed = int(os.environ.get(FORWARD_MS_VARIABLE, 0))
+    os.sched_yield = functools.partial(time.sleep, _TIMED_SECONDS) if timed else _Spinner().rest

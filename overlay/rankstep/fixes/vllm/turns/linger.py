@@ -8,14 +8,16 @@ from collections.abc import Callable
 # While a wave runs, a peer may be in a forward that waits for this rank, so the wait is short.
 BUSY_SECONDS = 0.005
 IDLE_SECONDS = 0.05
-_SHORTEST_NAP = 0.00005
+# At first the store's round trip is nap enough.
+_RESTLESS_SECONDS = 0.001
 
 
 def linger(done: Callable[[], bool], seconds: float) -> bool:
     """The naps grow, so the number of looks has a limit that no group size changes."""
     began = time.monotonic()
     while (waited := time.monotonic() - began) < seconds:
-        time.sleep(max(waited / 4, _SHORTEST_NAP))
+        if waited > _RESTLESS_SECONDS:
+            time.sleep(waited / 4)
         if done():
             return True
     return False
