@@ -69,10 +69,16 @@ def _choose(
 
 
 def _communicates(runner: Any) -> bool:
-    if not TRTLLM_LEDGER.is_active(LOCKSTEP.name) or getattr(runner, "world_size", None) == 1:
-        return False
+    kind: type = type(runner)
+    alone = getattr(runner, "world_size", None) == 1
+    return _is_listed(kind) and not alone and TRTLLM_LEDGER.is_active(LOCKSTEP.name)
+
+
+# A nested op comes here for every timed run of the outer one.
+@functools.lru_cache(maxsize=256)
+def _is_listed(runner_class: type) -> bool:
     names = _COMMUNICATING_RUNNERS.union(read_words("RANKSTEP_LOCKSTEP_RUNNERS"))
-    return any(ancestor.__name__.lower() in names for ancestor in type(runner).__mro__)
+    return any(ancestor.__name__.lower() in names for ancestor in runner_class.__mro__)
 
 
 def _tune_where_voted(should_current_rank_tune: Method) -> Method:

@@ -154,8 +154,12 @@ class Call:
         self.shares = {profile: (0, 1) for profile in self.profiles if self.is_bucket(profile)}
 
     def answer(self) -> Any:
-        with opened(self):
+        # Not `opened`, which costs too much for a nested op's repeats.
+        OPEN_CALLS.stack.append(self)
+        try:
             return self._upstream()
+        finally:
+            OPEN_CALLS.stack.pop()
 
     def tune(self) -> Any:
         with opened(self), first_lookup_missing(self.tuner):

@@ -6,9 +6,11 @@ could not say who is missing.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any, Protocol
 
 # Above upstream's tags and below MPI's lowest limit. The group's size is added, because a reused
@@ -87,11 +89,18 @@ class StoreMailbox:
 
 def find_transport(dist: Any) -> Any:
     """The communicator or process group behind upstream's `Distributed`; None if it is unknown."""
+    kind: type = type(dist)
+    return _transport_getter(kind)()
+
+
+@functools.cache
+def _transport_getter(dist_class: type) -> Callable[[], Any]:
     # By name: merely reading `dist.tp_comm` can be a collective.
-    kinds = {ancestor.__name__ for ancestor in type(dist).__mro__}
+    kinds = {ancestor.__name__ for ancestor in dist_class.__mro__}
     if "MPIDist" in kinds:
-        return importlib.import_module("tensorrt_llm._utils").mpi_comm()
-    return sys.modules["torch.distributed"].group.WORLD if "TorchDist" in kinds else None
+        utilities = importlib.import_module("tensorrt_llm._utils")
+        return lambda: utilities.mpi_comm()
+    return lambda: sys.modules["torch.distributed"].group.WORLD if "TorchDist" in kinds else None
 
 
 def open_mailbox(transport: Any, rank: int, group_size: int) -> Mailbox | None:
