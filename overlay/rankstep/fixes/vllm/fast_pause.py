@@ -15,7 +15,7 @@ from rankstep.fixes.vllm.announce import ANNOUNCE
 from rankstep.fixes.vllm.engine_state import LOOP_FUNCTIONS
 from rankstep.fixes.vllm.eras import CORE, ENGINE_MODULE, needed_in
 from rankstep.fixes.vllm.turns.ballot import Ballot
-from rankstep.fixes.vllm.turns.linger import BUSY_SECONDS, IDLE_SECONDS
+from rankstep.fixes.vllm.turns.linger import BUSY_SECONDS, IDLE_SECONDS, STEPS_WITH_A_WAIT
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -32,7 +32,7 @@ class EarlyVote:
         self._engine = engine
         # Over all waves. The regular votes keep it equal on all ranks.
         self._step = 0
-        self._has_waited = False
+        self._posts_in_a_row = 0
         self._ballot: Ballot | None = None
         self._to_clear: list[Ballot] = []
 
@@ -40,8 +40,8 @@ class EarlyVote:
         engine = self._engine
         if engine.scheduler.has_unfinished_requests():
             return False
-        # Only the first wish waits, or a rank that is done would slow down a peer's last requests.
-        grace = 0 if self._has_waited else BUSY_SECONDS if engine.step_counter else IDLE_SECONDS
+        grace = BUSY_SECONDS if engine.step_counter else IDLE_SECONDS
+        grace *= self._posts_in_a_row < STEPS_WITH_A_WAIT
         self._ballot = Ballot(engine.dp_store, engine.dp_group.size(), self._step, grace)
         if self._ballot.opened_here:
             self._to_clear.append(self._ballot)
@@ -57,7 +57,7 @@ class EarlyVote:
             engine.step_counter = steps + 1
         else:
             goes_on = upstream()
-        self._has_waited = goes_on and ballot is not None
+        self._posts_in_a_row = self._posts_in_a_row + 1 if goes_on and ballot else 0
         if self._to_clear and (early or not goes_on or self._has_just_voted()):
             spent, self._to_clear = self._to_clear, []
             if goes_on:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 # While a wave runs, a peer may be in a forward that waits for this rank, so the wait is short.
 BUSY_SECONDS = 0.005
 IDLE_SECONDS = 0.05
+# A call can reach the ranks a step apart. Waiting at every step would slow down a busy peer.
+STEPS_WITH_A_WAIT = 3
 # At first the store's round trip is nap enough.
 _RESTLESS_SECONDS = 0.001
 

@@ -17,7 +17,7 @@ from rankstep.fixes.vllm.agree import agreed
 from rankstep.fixes.vllm.eras import ENGINE_MODULE
 from rankstep.fixes.vllm.fast_pause import FAST_PAUSE
 from rankstep.fixes.vllm.turns.calls import Call
-from rankstep.fixes.vllm.turns.linger import BUSY_SECONDS, linger
+from rankstep.fixes.vllm.turns.linger import BUSY_SECONDS, STEPS_WITH_A_WAIT, linger
 from rankstep.fixes.vllm.turns.meeting import Meeting
 from rankstep.patching.settings import read_peer_timeout
 
@@ -52,6 +52,7 @@ class Rank:
         self._stopping = False
         self._meetings_without_ticket = 0
         self._spent_keys: list[str] = []
+        self._dead_keys: list[str] = []
 
     def run(self, call: Call) -> None:
         """Hand the call to upstream, which also answers it."""
@@ -142,9 +143,13 @@ class Rank:
         self, meeting: Meeting, seconds: float | None, *, call_off: bool = False
     ) -> Waiting[None]:
         began, looked_around = time.monotonic(), False
-        if not meeting.full and agreed(self.engine, FAST_PAUSE.name):
-            linger(meeting.look, BUSY_SECONDS)
+        # Now, because rank 0 mostly gets a call first and would only wait.
+        while self._dead_keys:
+            self.engine.dp_store.delete_key(self._dead_keys.pop())
+        lingers = STEPS_WITH_A_WAIT * agreed(self.engine, FAST_PAUSE.name)
         while not meeting.full:
+            if (lingers := lingers - 1) >= 0 and linger(meeting.look, BUSY_SECONDS):
+                break
             waited = time.monotonic() - began
             if seconds is not None:
                 if meeting.called_off or waited > seconds:
@@ -164,10 +169,8 @@ class Rank:
             yield
             meeting.look()
         # Every rank has come here, so none still looks at an earlier meeting.
-        spent, self._spent_keys = self._spent_keys, [meeting.key]
-        if self.engine.dp_rank == 0:
-            for key in spent:
-                self.engine.dp_store.delete_key(key)
+        self._dead_keys = self._spent_keys if self.engine.dp_rank == 0 else []
+        self._spent_keys = [meeting.key]
 
     def _tick_in(self, seconds: float) -> None:
         if self._timer is not None:
