@@ -130,7 +130,8 @@ def test_worker_killed_midway_is_a_failure_with_a_cause(start):
     run = start("overlay", "hammer", "--duration", "2m")
     run.wait_until('"number":3')
     processes = next(read_events(run.history))["processes"]
-    os.kill(next(p["pid"] for p in processes if p["role"] == "worker"), signal.SIGKILL)
+    [victim] = [p for p in processes if (p["role"], p.get("rank")) == ("worker", 0)]
+    os.kill(victim["pid"], signal.SIGKILL)
     assert run.finish() == 1
     run.assert_nothing_left()
     [result] = run.summary["results"]

@@ -44,7 +44,9 @@ def test_series_applies_and_passes_its_releases_ruff(series, tmp_path):
     assert present_of(series, tmp_path / "vllm") == list(series.patches)
     shutil.copy(sdist_files(series.base) / "pyproject.toml", tmp_path)
     files = {file for patch in series.patches for file in patch.files}
-    for check in (["check"], ["format", "--check"]):
+    # ruff would learn this from a whole checkout.
+    own = "--config=lint.isort.known-first-party=['vllm','tests']"
+    for check in (["check", own], ["format", "--check"]):
         process = run(Path(sys.executable).with_name("ruff"), *check, *files, cwd=tmp_path)
         assert process.returncode == 0, process.stdout
 
@@ -105,7 +107,7 @@ def test_doctor_knows_a_patched_tree_and_adds_what_is_missing(patched_newest):
     assert {name for name in statuses if statuses[name] == "patched"} == set(
         patch_matrix.claims(series)
     )
-    assert statuses["one-by-one"] == "fixed"
+    assert statuses["one-by-one"] == "cured"
 
 
 @pytest.mark.cluster

@@ -7,6 +7,7 @@ from rankstep.patching.settings import Mode, Settings
 from rankstep.patching.shapes import Source
 from support import MAIN, NEWEST, OLDEST, edited_vllm, vllm_folder
 
+OPT_IN = {"fast-pause", "no-sleeps"}
 PLAIN = "class A:\n    def f(self, x=1):\n        return x + 1\n"
 
 
@@ -54,7 +55,7 @@ def test_fingerprint_follows_the_logic(tmp_path, old, new):
 )
 def test_fix_that_a_release_does_not_need_stays_out_even_by_force(release, unneeded):
     plan = needs(Source(vllm_folder(release)), Mode.FORCE)
-    assert {name for name, (_, applies) in plan.items() if not applies} == unneeded
+    assert {name for name, (_, applies) in plan.items() if not applies} == unneeded | OPT_IN
 
 
 def test_changed_function_stops_the_fixes_that_rely_on_it_and_those_that_need_them(forked_vllm):
@@ -70,7 +71,8 @@ def test_change_elsewhere_in_the_file_is_no_obstacle(tmp_path):
 
 
 def test_missing_source_is_unknown(tmp_path):
-    assert set(needs(Source(tmp_path)).values()) == {(Need.UNKNOWN, False)}
+    plan = needs(Source(tmp_path))
+    assert {plan[name] for name in set(plan) - OPT_IN} == {(Need.UNKNOWN, False)}
 
 
 @pytest.mark.parametrize(

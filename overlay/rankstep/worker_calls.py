@@ -22,6 +22,22 @@ MODULE = "vllm.v1.worker.worker_base"
 _CHUNK_BYTES = 16 * 2**20
 _MOST_FORWARDS = 10_000
 _KEY = "rankstep/worker/{rank}"
+_LAYOUT = (
+    "is_moe_model",
+    "tensor_parallel_size",
+    "data_parallel_size",
+    "data_parallel_size_local",
+    "data_parallel_rank",
+    "data_parallel_master_ip",
+    "data_parallel_external_lb",
+    "data_parallel_hybrid_lb",
+)
+
+
+def rankstep_layout(worker: Any) -> dict[str, Any]:
+    """For a server whose /server_info fails, as it does in an environment without pip."""
+    parallel = worker.vllm_config.parallel_config
+    return {name: getattr(parallel, name, None) for name in _LAYOUT}
 
 
 def rankstep_introduce(worker: Any) -> None:
@@ -91,6 +107,7 @@ def _device_of(worker: Any) -> Any:
 
 def install(module: ModuleType) -> None:
     for method in (
+        rankstep_layout,
         rankstep_introduce,
         rankstep_introductions,
         rankstep_all_reduce,

@@ -13,7 +13,7 @@ from rankstep.stress.history import Writer
 
 class ScenarioHooks:
     _dp_rank: int
-    # Among its rank's workers, from the one that samples.
+    # Among its rank's workers.
     _worker_number: int
     _shard: ExpertShard
     _device_queue: DeviceQueue

@@ -50,7 +50,7 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
         tp, pp = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         self._dp_rank, self._stage = parallel.data_parallel_rank, self.rank // tp
         self._is_last_stage = self._stage == pp - 1
-        self._worker_number = (self.rank + tp) % (tp * pp)
+        self._worker_number = self.rank
         self._forward_seconds = int(os.environ.get(FORWARD_MS_VARIABLE, 0)) / 1000 / pp
         self._device_queue = DeviceQueue()
         self._next_wake_fails = False

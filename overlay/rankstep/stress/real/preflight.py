@@ -19,6 +19,10 @@ from rankstep.stress.servers.http import HttpError, HttpServer
 _SECONDS = 120
 
 
+class _ServerFault(UsageError):
+    pass
+
+
 @dataclass(frozen=True)
 class Deployment:
     layout: Layout
@@ -73,8 +77,7 @@ async def _examine_server(server: HttpServer) -> dict[str, Any]:
     if (await _ask(server, "GET", "/is_paused")).get("is_paused"):
         raise UsageError(f"{server.url} is paused, perhaps for a real update; resume it first")
     try:
-        info = await _ask(server, "GET", "/server_info?config_format=json")
-        config: dict[str, Any] = info["vllm_config"]["parallel_config"]
+        config = await _parallel_config(server)
         is_moe, dp = config["is_moe_model"], config["data_parallel_size"]
     except (KeyError, TypeError):
         raise UsageError(f"{server.url} does not describe itself as vLLM 0.17+ does") from None
@@ -83,6 +86,21 @@ async def _examine_server(server: HttpServer) -> dict[str, Any]:
     if dp < 2:
         raise UsageError(f"{server.url} has one data-parallel rank, and these hangs need two")
     return config
+
+
+async def _parallel_config(server: HttpServer) -> dict[str, Any]:
+    try:
+        info = await _ask(server, "GET", "/server_info?config_format=json")
+        return dict(info["vllm_config"]["parallel_config"])
+    except _ServerFault as fault:
+        try:
+            config, *_ = await asyncio.wait_for(server.rpc("rankstep_layout"), _SECONDS)
+        except (aiohttp.ClientError, asyncio.TimeoutError, HttpError):
+            hint = "if it is healthy, install pip or rankstep in its environment"
+            raise UsageError(f"{fault}; {hint}") from None
+    # Any of the server's ranks may have answered.
+    rank, local = config["data_parallel_rank"], config["data_parallel_size_local"]
+    return dict(config, data_parallel_rank=rank - rank % max(local, 1))
 
 
 async def _workers(servers: Sequence[HttpServer], workload: Workload) -> list[dict[str, Any]]:
@@ -122,4 +140,5 @@ async def _ask(server: HttpServer, verb: str, path: str) -> dict[str, Any]:
             hint = "its control routes are off; start it with VLLM_SERVER_DEV_MODE=1"
         else:
             hint = "it is no healthy vLLM server"
-        raise UsageError(f"{server.url}{path} answered {error.status}: {hint}") from None
+        kind = _ServerFault if error.status == 500 else UsageError
+        raise kind(f"{server.url}{path} answered {error.status}: {hint}") from None
