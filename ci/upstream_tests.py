@@ -56,7 +56,8 @@ def main() -> int:
             "--show-capture=no",
             "-rA",
         ]
-        variables["PYTHONPATH"] = os.pathsep.join([variables.get("PYTHONPATH", ""), sys.path[0]])
+        folders = [str(scratch), str(Path(__file__).resolve().parent), variables.get("PYTHONPATH")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         tests = ProcessTree([command], scratch, variables, scratch / "log")
         try:
             while tests.alive():
