@@ -68,7 +68,7 @@ def histogram(arms: dict[str, PauseTimes]) -> str:
     width, parts, row = (_WIDTH - _LEFT - 230) / (high - low), [], 56
     for index, (arm, pauses) in enumerate(arms.items()):
         base, tallest = (index + 1) * row - 6, max(pauses.bins.values())
-        median, p99 = (f"{pauses.quantile(share):.3g}" for share in (0.5, 0.99))
+        median, p99 = (f"{float(f'{pauses.quantile(share):.3g}'):g}" for share in (0.5, 0.99))
         parts += [
             f'<text x="0" y="{base - 14}">{escape(arm)}</text>',
             f'<path class="axis" d="M{_LEFT} {base}H{_WIDTH - 230}"/>',
