@@ -40,7 +40,8 @@ class EarlyVote:
         engine = self._engine
         if engine.scheduler.has_unfinished_requests():
             return False
-        grace = BUSY_SECONDS if engine.step_counter else IDLE_SECONDS
+        pauses_idle = not engine.step_counter and getattr(engine, "pending_pause", False)
+        grace = IDLE_SECONDS if pauses_idle else BUSY_SECONDS
         grace *= self._posts_in_a_row < STEPS_WITH_A_WAIT
         self._ballot = Ballot(engine.dp_store, engine.dp_group.size(), self._step, grace)
         if self._ballot.opened_here:
