@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import pickle
 import threading
 import time
@@ -15,6 +16,7 @@ from rankstep.fixes.trtllm.tuning.trail import Trail
 
 _FAILED = "failed"
 _STATUS = "status"
+_RESTLESS_SECONDS = 0.005
 _LONGEST_NAP = 0.002
 
 
@@ -112,7 +114,11 @@ class Peers:
                 for rank, error in self.heard(_FAILED).items():
                     if rank in missing:
                         raise RanksDiverged(f"rank {rank} left the warm-up with {error}")
-                time.sleep(min(seconds / 8, _LONGEST_NAP))
+                # A nap costs more than a short wait does, and later at most 1% of the wait.
+                if seconds > _RESTLESS_SECONDS:
+                    time.sleep(min(seconds / 100, _LONGEST_NAP))
+                else:
+                    os.sched_yield()
         finally:
             self.trail.awaited = []
 
