@@ -56,7 +56,7 @@ def page_with_table() -> str:
         for series in columns:
             cured = measured.get(series.name, {}).get(hazard.id, [""])[-1] == "holds"
             exposed = on_stock[series.base]["stock"][hazard.id] != "holds"
-            cells.append("diff" if cured else "**overlay**" if exposed else "·")
+            cells.append("·" if not exposed else "diff" if cured else "**overlay**")
         rows.append([f"`{hazard.id}`", *cells])
     before, _, rest = PAGE.read_text().partition(_START)
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -54,8 +54,9 @@ def test_series_applies_and_passes_its_releases_ruff(series, tmp_path):
 @pytest.mark.parametrize("series", all_series(), ids=lambda s: s.name)
 def test_each_patch_cures_what_it_names_and_stands_without_rankstep(series):
     hazards = {h.id for h in (HAZARDS if series.project == "vllm" else TUNER_HAZARDS)}
-    measured = json.loads((ROOT / "results.json").read_text())[series.name]
+    measured = json.loads((ROOT / "results.json").read_text())
     for patch in series.patches:
+        sharing = [other for other in all_series() if patch in other.patches]
         assert {"Origin", "Forwarded", "Last-Update", "Cures"} <= set(patch.headers)
         assert set(patch.listed("Cures")) <= hazards
         assert set(patch.listed("Replaces-Fixes")) <= {fix.name for fix in FIXES}
@@ -63,9 +64,9 @@ def test_each_patch_cures_what_it_names_and_stands_without_rankstep(series):
         if series.base == NEWEST or series.project == "trtllm":
             assert any(file.startswith("tests/") for file in patch.files)
         for hazard in patch.listed("Cures"):
-            before, after = measured[hazard]
-            assert before in ("hang", "violation")
-            assert after in ("holds", "named error")
+            # A shared patch names what it cures in any of its releases.
+            assert {measured[other.name][hazard][0] for other in sharing} & {"hang", "violation"}
+            assert measured[series.name][hazard][1] in ("holds", "named error")
 
 
 def test_a_patch_is_stored_once_and_none_is_unused():
