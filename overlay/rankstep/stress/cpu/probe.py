@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -26,18 +27,29 @@ _ROLES_BY_NAME = {"VLLM_DP_Coordinator": "coordinator", "ApiServer": "API server
 
 
 def install(scratch: Path) -> None:
-    def write_ledger(*_: object) -> None:
-        ledger = {
-            "name": multiprocessing.current_process().name,
-            "hooked": boot.is_installed(),
-            "fixes": [name for name in LEDGER.entries if LEDGER.is_active(name)],
-        }
-        draft = scratch / f"{os.getpid()}.draft"
-        draft.write_text(json.dumps(ledger))
-        draft.replace(draft.with_suffix(".ledger"))
+    answering = threading.Lock()
+
+    def answer_with_ledger(*_: object) -> None:
+        # A repeated signal runs this handler inside itself, and would rename the outer's draft.
+        if answering.acquire(blocking=False):
+            try:
+                _write_ledger(scratch)
+            finally:
+                answering.release()
 
     answer_with_stacks(scratch)
-    signal.signal(_LEDGER_SIGNAL, write_ledger)
+    signal.signal(_LEDGER_SIGNAL, answer_with_ledger)
+
+
+def _write_ledger(scratch: Path) -> None:
+    ledger = {
+        "name": multiprocessing.current_process().name,
+        "hooked": boot.is_installed(),
+        "fixes": [name for name in LEDGER.entries if LEDGER.is_active(name)],
+    }
+    draft = scratch / f"{os.getpid()}.draft"
+    draft.write_text(json.dumps(ledger))
+    draft.replace(draft.with_suffix(".ledger"))
 
 
 def answer_with_stacks(scratch: Path) -> None:
