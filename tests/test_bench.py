@@ -6,7 +6,11 @@ import xml.etree.ElementTree
 import pytest
 
 from rankstep.bench.figures import summarise
+from rankstep.cli.bench import _publish
 from rankstep.stress.history import Writer
+from rankstep.stress.options import Options
+from rankstep.stress.run_folder import RunFolder
+from rankstep.stress.verdict import Result, Verdict
 from support import CHECKOUT, MAIN, NEWEST, assert_one_line_refusal, python_with, rankstep, run
 
 
@@ -80,6 +84,18 @@ def test_figures_are_the_median_and_the_nearest_rank(tmp_path):
     _, overlay = summarise(tmp_path, ["stock", "overlay", "fast-pause"])
     assert (overlay.samples, overlay.median, overlay.p99, overlay.ratio) == (200, 100.5, 198, 0.25)
     assert (overlay.median_forwards, overlay.p99_forwards) == (1, 1)
+
+
+def test_a_run_that_ends_before_its_first_time_is_printed_without_a_plot(tmp_path, capsys):
+    folder = RunFolder(tmp_path, Options(("bench",), ("stock",)))
+    folder.new_arm_folder("stock")
+    Writer(folder.new_history("stock", "bench")).record("sample", name="throughput", value=300)
+    folder.add(Result("bench", "stock", Verdict.HANG, ["a pause hung"], 0, {}, {}, 0, 1.0, []))
+    _publish(folder, as_json=False)
+    printed = capsys.readouterr().out
+    assert "300.0" in printed
+    assert "a pause hung" in printed
+    assert "bench.svg" not in printed
 
 
 @pytest.mark.parametrize(
