@@ -16,8 +16,11 @@ from rankstep.stress.options import FAST_PAUSE, OVERLAY, STOCK
 _LOOKS = {STOCK: ("#6b7280", "s"), OVERLAY: ("#2563eb", "o"), FAST_PAUSE: ("#ea580c", "D")}
 
 
-def plot_times(figures: Sequence[Figure], caption: str, path: Path) -> None:
+def plot_times(figures: Sequence[Figure], caption: str, path: Path) -> bool:
+    """Say whether there was a time to draw: a run cut short in its first cycle has none."""
     times = [figure for figure in figures if figure.unit == "ms"]
+    if not times:
+        return False
     names = list(dict.fromkeys(figure.name for figure in times))
     arms = list(dict.fromkeys(figure.arm for figure in times))
     picture = matplotlib.figure.Figure(figsize=(8, 1.7 + 0.55 * len(names)), layout="constrained")
@@ -40,3 +43,4 @@ def plot_times(figures: Sequence[Figure], caption: str, path: Path) -> None:
     picture.legend(loc="outside lower center", ncols=len(arms), frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         picture.savefig(path, metadata={"Date": None})
+    return True

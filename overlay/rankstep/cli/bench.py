@@ -152,13 +152,10 @@ def _publish(folder: RunFolder, *, as_json: bool) -> None:
     if not figures:
         return
     ran, picture = _describe(folder), folder.path / "bench.svg"
-    # A run cut short in its first cycle has a throughput and no times.
-    has_times = any(figure.unit == "ms" for figure in figures)
-    if has_times:
-        plot_times(figures, ran, picture)
+    plotted = plot_times(figures, ran, picture)
     if not as_json:
         lines = [f"{r.arm}: {finding}" for r in folder.results for finding in r.findings]
-        lines += [f"Ran: {ran}", *[f"Plot: {picture}"] * has_times, f"Result: {folder.conclusion}"]
+        lines += [f"Ran: {ran}", *[f"Plot: {picture}"] * plotted, f"Result: {folder.conclusion}"]
         print_figures(figures, lines)
 
 
