@@ -107,14 +107,14 @@ def test_plain_install_without_an_engine(plain_install):
     assert "This Python has no vLLM" in doctor
     assert "scripts/first-run" in doctor
     assert "pause-rpc" in succeed(command, "stress", "--list").stdout
-    assert_one_line_refusal(run(command, "stress"), "aiohttp, psutil, rich", ".[stress]")
+    assert_one_line_refusal(run(command, "stress"), "aiohttp, psutil, rich", "aiohttp psutil")
 
 
 def test_stress_without_vllm(plain_install, tmp_path):
     for package in ("aiohttp", "psutil", "rich"):
         (tmp_path / package).symlink_to(vllm_folder(MAIN).parent / package)
     process = run(plain_install.with_name("rankstep"), "stress", PYTHONPATH=tmp_path)
-    assert_one_line_refusal(process, "vLLM is not installed", "scripts/first-run")
+    assert_one_line_refusal(process, "vLLM is not installed", " vllm`")
 
 
 @pytest.mark.parametrize(("plugins", "trigger"), [("rankstep", "vLLM plugin"), ("other", None)])

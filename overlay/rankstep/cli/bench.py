@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rankstep.cli import stress_real, stress_trtllm, stress_vllm
-from rankstep.cli.stress_plan import Run, refuse_options, require, require_harness
+from rankstep.cli.stress_plan import Run, refuse_options, require_harness
 from rankstep.cli.values import duration, forward_time, integer, megabytes
 from rankstep.errors import ExitStatus, UsageError
 from rankstep.fixes import ALL_FIXES
@@ -69,8 +69,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     read_settings(ALL_FIXES)
-    require_harness()
-    require(("matplotlib",), "`pip install '.[bench]'` in rankstep's checkout")
+    require_harness("matplotlib")
     if arguments.engine_words and not (arguments.model or arguments.cpu_workers):
         raise UsageError("the words after -- are for --model")
     planned = (_plan_warm_ups if arguments.target == "trtllm" else _plan_pauses)(arguments)

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from rankstep.cli import stress_real, stress_trtllm, stress_vllm
-from rankstep.cli.stress_plan import require
+from rankstep.cli.install_hints import require
 from rankstep.cli.values import duration, forward_time, integer
 from rankstep.errors import ExitStatus, UsageError
 from rankstep.fixes import ALL_FIXES
@@ -91,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
             choices = ", ".join(target.LISTING[kind])
             raise UsageError(f"--{option}: invalid choice {value!r}; use {choices}")
     if arguments.topology == "ray":
-        require(("ray",), "`pip install ray`")
+        require("ray")
     if not (arguments.model or arguments.cpu_workers):
         arguments.scenarios += arguments.engine_words
     options = Options(

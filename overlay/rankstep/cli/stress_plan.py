@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import difflib
-import importlib.util
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from rankstep.cli.install_hints import require
 from rankstep.errors import ExitStatus, UsageError
 from rankstep.stress.options import Options
 
@@ -41,13 +41,8 @@ def refuse_options(arguments: argparse.Namespace, names: Sequence[str], why: str
             raise UsageError(f"--{name.replace('_', '-')} {why}")
 
 
-def require_harness() -> None:
+def require_harness(*more: str) -> None:
     """A target imports the harness only after this, because that needs the `stress` extra."""
     if sys.platform != "linux":
         raise UsageError("this command needs Linux")
-    require(("aiohttp", "psutil", "rich"), "`pip install '.[stress]'` in rankstep's checkout")
-
-
-def require(modules: Sequence[str], command: str) -> None:
-    if missing := [name for name in modules if not importlib.util.find_spec(name)]:
-        raise UsageError(f"this command needs {', '.join(missing)}; run {command}")
+    require("aiohttp", "psutil", "rich", *more, along_with=["py-spy"])

@@ -6,7 +6,8 @@ import argparse
 from dataclasses import replace
 
 from rankstep import boot
-from rankstep.cli.stress_plan import Run, known_names, refuse_options, require, require_harness
+from rankstep.cli.install_hints import NO_HOOK, install_command, require
+from rankstep.cli.stress_plan import Run, known_names, refuse_options, require_harness
 from rankstep.cli.stress_real import OPTIONS, split_words
 from rankstep.errors import ExitStatus, UsageError
 from rankstep.exposure import find_package
@@ -31,7 +32,7 @@ def plan(arguments: argparse.Namespace, options: Options) -> Run:
     )
     require_harness()
     if OVERLAY in options.arms and not boot.is_installed():
-        raise UsageError("nothing would load the overlay in this Python; install rankstep with pip")
+        raise UsageError(NO_HOOK)
     if options.model:
         return _engine_starts(arguments, options)
     names = known_names(arguments.scenarios, SCENARIOS)
@@ -50,17 +51,16 @@ def plan_warm_ups(arguments: argparse.Namespace, options: Options) -> Run:
     refuse_options(arguments, ("node", "timeout"), "is for --model")
     if arguments.source:
         refuse_options(arguments, ("era",), "chooses the stand-in, which --source replaces")
-    require(("torch", "numpy"), "`pip install torch numpy`; a CPU build will do")
+    require("torch", "numpy", advice="; a CPU build will do")
     if any(
         RUNNABLE[name].grid_for(options).launcher in MPI_LAUNCHERS for name in options.scenarios
     ):
-        require(
-            ("mpi4py",), "`pip install '.[mpi]'` in rankstep's checkout, or use --topology torch"
-        )
-        if not find_mpiexec():
-            raise UsageError(
-                "there is no mpiexec; run `pip install mpich`, or use --topology torch"
-            )
+        # A second MPI would displace the one that an engine brings.
+        mpi = [] if find_mpiexec() else ["mpich"]
+        instead = ", or use --topology torch"
+        require("mpi4py", along_with=mpi, advice=instead)
+        if mpi:
+            raise UsageError(f"there is no mpiexec; run {install_command(*mpi)}{instead}")
     subject = choose_subject(arguments.source, arguments.era)
     exposed = subject.exposed_on_stock()
     return Run(

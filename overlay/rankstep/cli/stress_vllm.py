@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 
 from rankstep.cli import stress_real
+from rankstep.cli.install_hints import NO_HOOK, install_command
 from rankstep.cli.stress_plan import Run, known_names, refuse_options, require_harness
 from rankstep.errors import UsageError
 from rankstep.exposure import Status, find_package, find_trigger, outside_installed, stock_statuses
@@ -78,10 +79,10 @@ def _check_environment(options: Options) -> None:
     require_harness()
     if find_package("vllm") is None:
         raise UsageError(
-            f"vLLM is not installed for {sys.executable}; install it, "
-            "or run scripts/first-run, which sets up its own"
+            f"vLLM is not installed for {sys.executable}; use rankstep in the environment "
+            f"of your engines, or run {install_command('vllm')}"
         )
     if options.topology == "hybrid" and (options.dp < 4 or options.dp % 2):
         raise UsageError(f"--topology hybrid needs an even --dp of 4 or more, not {options.dp}")
     if OVERLAY in options.arms and find_trigger() is None:
-        raise UsageError("nothing would load the overlay in this Python; install rankstep with pip")
+        raise UsageError(NO_HOOK)
