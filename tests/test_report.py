@@ -72,6 +72,51 @@ def test_run_that_was_killed_shows_what_was_recorded(folder):
     assert "the run was stopped before its end" in report(folder)[1]
 
 
+@pytest.mark.parametrize(
+    ("status", "tags", "tone", "words"),
+    [
+        (0, [], "holds", "held (exit status 0)"),
+        (1, ["failure"], "fails", "a hang or a violation"),
+        (2, ["error"], "inconclusive", "bad usage"),
+        (3, ["error"], "inconclusive", "was inconclusive"),
+        (130, ["error"], "inconclusive", "was interrupted"),
+        (77, ["error"], "inconclusive", "exit status 77"),
+        (None, ["error"], "inconclusive", "was killed"),
+    ],
+)
+def test_only_exit_0_is_green_though_every_scenario_passed(status, tags, tone, words, folder):
+    edit(folder, lambda summary: summary.update(exit_status=status, conclusion="the reason"))
+    _, text, junit, _ = report(folder)
+    red = [element for element in junit.iter() if element.tag in ("failure", "error")]
+    assert [element.tag for element in red] == tags
+    assert all(e.get("message") == "the reason" and words in e.text for e in red)
+    assert int(junit.get("failures")) + int(junit.get("errors")) == len(tags)
+    assert words in text
+    assert f'<h1 class="{tone}">' in (folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize("status", [None, 0, 2, 130])
+def test_run_without_a_result_is_red_and_lists_what_did_not_run(status, folder):
+    edit(folder, lambda summary: summary.update(results=[], exit_status=status))
+    for arm in ("stock", "overlay"):
+        shutil.rmtree(folder / arm)
+    _, text, junit, _ = report(folder)
+    assert (junit.get("errors"), junit.get("skipped"), text.count("not run")) == ("1", "2", 2)
+    assert "No scenario has a result" in junit.find("*/*/error").text
+    assert '<h1 class="inconclusive">' in (folder / "report.html").read_text()
+
+
+def test_history_torn_in_its_first_line_keeps_its_name(folder):
+    edit(folder, lambda summary: summary.update(results=[], exit_status=None))
+    (folder / "overlay/pause-rpc/history.jsonl").write_text('{"t":1')
+    assert report(folder)[2].find("*/*[@classname='overlay'][@name='pause-rpc']/error") is not None
+
+
+def test_unknown_verdict_is_not_green(folder):
+    edit(folder, lambda summary: summary["results"][1].update(verdict="of a later version"))
+    assert report(folder)[2].get("errors") == "1"
+
+
 def test_damaged_history_is_shown_up_to_the_damage(folder):
     history = folder / "overlay/pause-rpc/history.jsonl"
     history.write_bytes(history.read_bytes()[:20_000] + b"garbage\n")

@@ -8,7 +8,7 @@ from typing import Any
 
 from rankstep.report import figures
 from rankstep.report.digest import Digest, PauseTimes
-from rankstep.report.stored_run import StoredRun
+from rankstep.report.stored_run import NOT_RUN, StoredRun
 from rankstep.stress.bound import describe_bound
 
 _HEAD = (
@@ -17,21 +17,20 @@ _HEAD = (
     '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
     "style-src 'unsafe-inline'\">"
 )
-_BY_STATUS = {0: "holds", 1: "hang"}
 _Result = dict[str, Any]
 
 
 def page_text(run: StoredRun, digests: dict[int, Digest]) -> str:
     """`digests` go by the place of a result in the run."""
     summary, style = run.summary, Path(__file__).with_name("page.css").read_text()
-    conclusion = str(summary.get("conclusion", ""))
-    tone = _BY_STATUS.get(summary.get("exit_status", 3), "inconclusive")
+    conclusion = run.conclusion
     layouts = "; ".join(dict.fromkeys(str(result.get("layout", "")) for result in run.results))
-    ran = f"{run.tested} ({layouts}): {summary.get('evidence')}"
+    ran = f"{run.tested}{f' ({layouts})' * bool(layouts)}: {summary.get('evidence')}"
     parts = [
         f"{_HEAD}<title>rankstep: {_text(conclusion)}</title><style>{style}</style>",
         f'<p class="soft">rankstep stress, {_text(summary.get("started"))}</p>',
-        f'<h1 class="{tone}">{_text(conclusion[:1].upper() + conclusion[1:])}</h1>',
+        f'<h1 class="{run.verdict}">{_text(conclusion[:1].upper() + conclusion[1:])}</h1>',
+        f"<p>{_text(run.ending)}</p>",
         f'<p class="soft">{_text(ran)}</p>',
         _table(run),
     ]
@@ -52,12 +51,10 @@ def _text(value: object) -> str:
 
 
 def _table(run: StoredRun) -> str:
-    arms = list(dict.fromkeys(result["arm"] for result in run.results))
-    rows = ["<tr><th>Scenario" + "".join(f"<th>{_text(arm)}" for arm in arms)]
-    places = {(result["scenario"], result["arm"]): at for at, result in enumerate(run.results)}
-    for scenario in dict.fromkeys(result["scenario"] for result in run.results):
-        found = [places.get((scenario, arm)) for arm in arms]
-        cells = ["not run" if at is None else _cell(at, run.results[at]) for at in found]
+    rows = ["<tr><th>Scenario" + "".join(f"<th>{_text(arm)}" for arm in run.arms)]
+    for scenario in run.scenarios:
+        found = [run.places.get((arm, scenario)) for arm in run.arms]
+        cells = [NOT_RUN if at is None else _cell(at, run.results[at]) for at in found]
         rows.append(f"<tr><td>{_text(scenario)}" + "".join(f"<td>{cell}" for cell in cells))
     return f"<table>{''.join(rows)}</table>"
 

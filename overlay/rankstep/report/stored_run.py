@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rankstep.errors import UsageError
+from rankstep.errors import ExitStatus, UsageError
 from rankstep.stress import history
 from rankstep.stress.checker import check_history
 
+NOT_RUN = "not run"
 _FORMAT = 1
 _NEEDED = ("scenario", "arm", "verdict", "findings", "cycles", "seconds")
+_ENDINGS: dict[int | None, str] = {
+    None: "The run has no exit status: it was killed, or is still running.",
+    ExitStatus.HOLDS: "The run held (exit status 0).",
+    ExitStatus.FAILS: "The run found a hang or a violation (exit status 1).",
+    ExitStatus.BAD_USAGE: "The run was stopped by bad usage or its environment (exit status 2).",
+    ExitStatus.INCONCLUSIVE: "The run was inconclusive (exit status 3).",
+    ExitStatus.INTERRUPTED: "The run was interrupted (exit status 130).",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,41 @@ class StoredRun:
     @property
     def tested(self) -> str:
         return str(self.summary.get("tested") or f"vLLM {self.summary['environment'].get('vllm')}")
+
+    @property
+    def conclusion(self) -> str:
+        return str(self.summary.get("conclusion", ""))
+
+    @property
+    def verdict(self) -> str:
+        """Of the whole run: `holds`, `fails` or `inconclusive`."""
+        status = self.summary.get("exit_status")
+        if status == ExitStatus.HOLDS and self.results:
+            return "holds"
+        return "fails" if status == ExitStatus.FAILS else "inconclusive"
+
+    @property
+    def ending(self) -> str:
+        status = self.summary.get("exit_status")
+        ending = _ENDINGS.get(status, f"The run ended with exit status {status}.")
+        return ending if self.results else f"{ending} No scenario has a result."
+
+    @cached_property
+    def places(self) -> dict[tuple[str, str], int]:
+        """Where the result of an arm and a scenario is in `results`."""
+        return {(str(r["arm"]), str(r["scenario"])): at for at, r in enumerate(self.results)}
+
+    @property
+    def arms(self) -> list[str]:
+        return self._run_or_planned("arm")
+
+    @property
+    def scenarios(self) -> list[str]:
+        return self._run_or_planned("scenario")
+
+    def _run_or_planned(self, key: str) -> list[str]:
+        planned = self.summary["options"].get(f"{key}s", ())
+        return list(dict.fromkeys(map(str, [*(result[key] for result in self.results), *planned])))
 
     def history_of(self, result: dict[str, Any]) -> Path | None:
         path = self.path / str(result["arm"]) / str(result["scenario"]) / history.FILE_NAME
@@ -50,6 +95,9 @@ def read_run(folder: Path) -> StoredRun:
         raise UsageError(f"{str(file)!r} is damaged, or no run of rankstep's: {error!r}") from None
     judged = {(result["arm"], result["scenario"]) for result in results}
     for path in sorted(file.parent.glob(f"*/*/{history.FILE_NAME}")):
-        if (path.parts[-3], path.parts[-2]) not in judged and path.stat().st_size:
-            results.append(json.loads(json.dumps(asdict(check_history(path)))))
+        arm, scenario = path.parts[-3:-1]
+        if (arm, scenario) not in judged and path.stat().st_size:
+            # The folders name it even if the kill tore the history's first line.
+            result = replace(check_history(path), arm=arm, scenario=scenario)
+            results.append(json.loads(json.dumps(asdict(result))))
     return StoredRun(file.parent, summary, results)
