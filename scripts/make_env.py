@@ -83,7 +83,14 @@ def cpu_side_requirements(python: Path) -> list[str]:
 def compile_start_up_path(python: Path) -> None:
     """Cached bytecode more than halves a cluster's start. `-I` overrides a ban on writing it."""
     modules = ("entrypoints.cli.serve", "v1.core.sched.scheduler", "v1.executor.multiproc_executor")
-    read(python, "-I", "-c", "; ".join(f"import vllm.{module}" for module in modules))
+    imports = "; ".join(f"import vllm.{module}" for module in modules)
+    # vLLM logs a traceback for GPU-side packages that were left out on purpose.
+    done = subprocess.run(
+        [python, "-I", "-c", imports], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
+    )
+    if done.returncode:
+        print(done.stdout.decode(errors="replace"), end="", file=sys.stderr)
+    done.check_returncode()
 
 
 def make_vllm_environment(release: str) -> Path:
