@@ -13,6 +13,7 @@ from rankstep.errors import UsageError
 from rankstep.recorder import process
 from rankstep.recorder.record_file import SUFFIX, UnreadableRecord, read_record
 from rankstep.recorder.recorder import BEAT_SECONDS
+from rankstep.typed_json import WrongField
 
 MAX_RECORDS = 65_536
 LOOK_SECONDS = 2.2 * BEAT_SECONDS
@@ -60,8 +61,10 @@ class RecordFolder:
                     raise UnreadableRecord(f"is of an unknown engine, {record.engine!r}")
             except UnreadableRecord as error:
                 unreadable.append(f"{path.name} {error}")
-            except (KeyError, TypeError) as error:
-                unreadable.append(f"{path.name} is no rank's record: see its field {error}")
+            except WrongField as error:
+                unreadable.append(f"{path.name} is no rank's record: {error}")
+            except RecursionError:
+                unreadable.append(f"{path.name} is no rank's record: it is nested too deeply")
             else:
                 beats[path] = record.beat
                 beating = record.beat > self._beats.get(path, record.beat)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, TypedDict
+
+from rankstep.typed_json import WrongField, build
 
 # In beats of half a second. A cycle of waits is certain; an idle peer may yet be woken.
 CYCLE_BEATS = 6
 PATIENT_BEATS = 13
+MAX_RANKS = 65_536
 
 
 class Life(str, Enum):
@@ -37,6 +40,34 @@ class State(str, Enum):
         return self in (State.DEAD, State.SPINNING, State.DEADLOCKED)
 
 
+class Facts(TypedDict, total=False):
+    """Those that a verdict rests on, for vLLM and then for TensorRT-LLM. A record may have more."""
+
+    rpcs: int
+    pauses: int
+    paused: bool
+    pausing: bool
+    voted: bool
+    pauses_by_vote: bool
+    asleep: bool
+    separate_servers: bool | None
+    failed_workers: list[int]
+    stage: int
+    batch: bool | None
+    from_file: bool
+    tuning: bool
+    blocked_in: str
+    open_ops: list[str]
+    ops: dict[str, dict[str, Any]]
+
+
+class _Event(TypedDict):
+    """What every event has. Each kind adds details of its own."""
+
+    what: str
+    step: int
+
+
 @dataclass(frozen=True)
 class View:
     place: str
@@ -46,7 +77,7 @@ class View:
     still: int
     barren: int
     barren_steps: int
-    facts: dict[str, Any]
+    facts: Facts
 
 
 @dataclass(frozen=True)
@@ -73,11 +104,11 @@ class Record:
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> Record:
-        """Raises KeyError or TypeError. Fields that a later version adds are left out."""
-        views = {name: data[name] and _build(View, data[name]) for name in ("now", "stall")}
-        record: Record = _build(cls, data | views | {"life": Life.SILENT})
-        if not (record.now and 0 <= record.rank < record.size <= 65536):
-            raise TypeError("rank")
+        """Raises WrongField. Fields that a later version adds are left out."""
+        record = build(cls, data | {"life": Life.SILENT})
+        build(dict[str, list[_Event]], {"events": record.events})
+        if not 0 <= record.rank < record.size <= MAX_RANKS:
+            raise WrongField(f"must be from 0 to below its size, of at most {MAX_RANKS}", "rank")
         return record
 
     def fact(self, name: str) -> Any:
@@ -91,14 +122,6 @@ class Finding:
     hazard: str | None = None
     # Who waits for whom.
     waits: list[str] = field(default_factory=list)
-
-
-def _build(kind: Any, data: dict[str, Any]) -> Any:
-    for each in fields(kind):
-        plain = {"int": int, "str": str}.get(str(each.type))
-        if plain and not isinstance(data[each.name], plain):
-            raise TypeError(each.name)
-    return kind(**{each.name: data[each.name] for each in fields(kind)})
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -78,7 +78,7 @@ def as_lines(data: dict[str, Any]) -> list[str]:
     if data["earlier_groups"]:
         lines.append(f"Left out: {data['earlier_groups']} groups whose ranks no longer write")
     # A record is a file that anyone may have written.
-    return [re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", line) for line in lines]
+    return [re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", line) for line in lines]
 
 
 def _table(group: dict[str, Any]) -> list[str]:
