@@ -58,15 +58,18 @@ def copy_release(root, release):
     return root
 
 
+def write_record(root, release):
+    (root / f"vllm-{release}.dist-info").mkdir(exist_ok=True)
+    with (root / f"vllm-{release}.dist-info/RECORD").open("w") as record:
+        for path in root.glob("vllm/**/*.py"):
+            digest = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest())
+            record.write(f"{path.relative_to(root)},sha256={digest.decode().rstrip('=')},1\r\n")
+    return root
+
+
 @pytest.fixture
 def installed(tmp_path):
-    root = copy_release(tmp_path / "site packages", NEWEST)
-    digest = base64.urlsafe_b64encode(hashlib.sha256((root / CORE).read_bytes()).digest())
-    (root / f"vllm-{NEWEST}.dist-info").mkdir()
-    (root / f"vllm-{NEWEST}.dist-info/RECORD").write_text(
-        f"{CORE},sha256={digest.decode().rstrip('=')},1\r\n"
-    )
-    return root
+    return write_record(copy_release(tmp_path / "site packages", NEWEST), NEWEST)
 
 
 @pytest.fixture
@@ -124,9 +127,104 @@ def test_local_changes(kind, action, request):
     assert patches("check", root).returncode == 1
 
 
+def check_and_apply_refuse(root, words, *options):
+    check = patches("check", *options, root)
+    assert (check.returncode, words in check.stdout) == (1, True), check.stdout
+    refuses_and_changes_nothing(root, ["apply", *options], check.stdout.strip())
+
+
 def test_read_only_tree(installed):
     (installed / CORE).parent.chmod(0o555)
-    refuses_and_changes_nothing(installed, ["apply"], "read-only")
+    check_and_apply_refuse(installed, "read-only")
+
+
+def test_second_series_is_refused(installed):
+    patches("apply", installed)
+    check_and_apply_refuse(installed, f"has vllm/{NEWEST} already", "--series", f"vllm/{MAIN}")
+
+
+def patch_then_replace(root, release):
+    """As pip or git would: the backups stay, and so do a checkout's new tests."""
+    assert patches("apply", root).returncode == 0
+    shutil.rmtree(root / "vllm")
+    copy_release(root, release)
+    if (root / ".git").exists():
+        git(root, "add", "vllm")
+        git(root, "commit", "--allow-empty", "-m", "Another release")
+    else:
+        shutil.rmtree(root / f"vllm-{NEWEST}.dist-info")
+        write_record(root, release)
+    return snapshot(root / "vllm")
+
+
+@pytest.mark.parametrize(
+    ("kind", "release"), [("installed", "0.30.0"), ("installed", NEWEST), ("checkout", "0.30.0")]
+)
+def test_replaced_package_takes_its_own_series(kind, release, request):
+    root = request.getfixturevalue(kind)
+    released, everything = patch_then_replace(root, release), snapshot(root)
+    check = patches("check", root)
+    assert f"vllm/{release} is not applied, and would apply" in check.stdout
+    assert (check.returncode, snapshot(root)) == (0, everything)
+    assert f"Applied vllm/{release}" in patches("apply", root).stdout
+    assert f"Reverted vllm/{release}" in patches("revert", root).stdout
+    assert snapshot(root / "vllm") == released
+    assert not list(root.glob("tests/**/*.py"))
+
+
+def test_revert_leaves_a_replaced_package_as_it_is(installed):
+    released = patch_then_replace(installed, "0.22.1")
+    refuses_and_changes_nothing(installed, ["apply"], "no series for vLLM 0.22.1")
+    assert "needs no reverting" in patches("revert", installed).stdout
+    assert snapshot(installed / "vllm") == released
+    assert not list(installed.glob(".rankstep*"))
+
+
+def test_release_that_took_the_patches_is_not_reverted(installed):
+    patches("apply", installed)
+    released = snapshot(write_record(installed, "0.36.0") / "vllm")
+    assert "needs no reverting" in patches("revert", installed).stdout
+    assert snapshot(installed / "vllm") == released
+
+
+def test_replaced_package_without_a_record_has_a_way_forward(installed):
+    patch_then_replace(installed, "0.30.0")
+    shutil.rmtree(installed / "vllm-0.30.0.dist-info")
+    backups = installed / ".rankstep-backups-vllm"
+    check_and_apply_refuse(installed, f"move {backups} elsewhere")
+    backups.rename(installed / "kept")
+    assert patches("apply", installed).returncode == 0
+
+
+def test_edit_after_an_upgrade_is_kept(installed):
+    patch_then_replace(installed, "0.30.0")
+    with (installed / CORE).open("a") as file:
+        file.write("# mine\n")
+    check_and_apply_refuse(installed, "has changed since")
+    refuses_and_changes_nothing(installed, ["revert"], "has changed since")
+
+
+def test_half_patched_tree_is_named_and_mended(installed):
+    original = (installed / CORE).read_bytes()
+    patches("apply", installed)
+    (installed / CORE).write_bytes(original)
+    check = patches("check", installed)
+    assert (check.returncode, "cut short" in check.stdout) == (1, True)
+    assert patches("apply", installed).returncode == 0
+
+
+@pytest.mark.parametrize("hashes", [7, [], [1, 2]])
+def test_damaged_journal_gets_one_line(hashes, installed):
+    patches("apply", installed)
+    path = installed / ".rankstep-backups-vllm/journal.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"files": {CORE: hashes}}))
+    refuses_and_changes_nothing(installed, ["revert"], "journal.json is damaged")
+
+
+def test_columns_of_the_list_stay_apart():
+    rows = [line.split(None, 1) for line in patches("list").stdout.splitlines() if line[0] == " "]
+    listing = json.loads(patches("list", "--json").stdout).values()
+    assert rows == [[p["name"], ", ".join(p["cures"])] for series in listing for p in series]
 
 
 def test_revert_keeps_a_later_edit(installed):

@@ -11,7 +11,7 @@ from rankstep.patchset import transaction
 from rankstep.patchset.presence import present_of
 from rankstep.patchset.series import PACKAGES, Series, all_series
 from rankstep.patchset.stage import stage
-from rankstep.patchset.tree import DoesNotApply, Tree, choose_series, find_tree
+from rankstep.patchset.tree import Refusal, Tree, choose_series, find_tree
 
 SUMMARY = "List, check, apply, revert or stage the fixes as plain diffs."
 _ACTIONS = {
@@ -47,35 +47,39 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"there is no series {options.series!r}; see `rankstep patches list`")
     tree = find_tree(options.folder or (Path() if options.action == "stage" else None), project)
     if options.action == "revert":
-        print(f"Reverted {transaction.revert(tree)} in {tree.package}")
+        name, had_it = transaction.revert(tree)
+        needless = f"{tree.package} is as it was last installed or committed"
+        print(
+            f"Reverted {name} in {tree.package}"
+            if had_it
+            else f"{needless}, and needs no reverting. Removed what was left of {name}."
+        )
         return ExitStatus.HOLDS
-    series = choose_series(tree, options.series)
+    series = choose_series(tree, options.series, transaction.leftovers(tree))
     if options.action == "check":
         return _check(tree, series)
     if options.action == "apply":
         transaction.apply(tree, series)
         print(f"Applied {series.name} to {tree.package}. Do so on every node, and restart the job.")
     else:
-        for branch, description in stage(tree, series, options.out).items():
-            print(f"{branch:<40}{description}")
+        descriptions = stage(tree, series, options.out)
+        width = max(map(len, descriptions))
+        for branch, description in descriptions.items():
+            print(f"{branch:<{width}}  {description}")
     return ExitStatus.HOLDS
 
 
 def _check(tree: Tree, series: Series) -> ExitStatus:
-    journal = transaction.read_journal(tree)
     if len(present_of(series, tree.package)) == len(series.patches):
         print(f"{series.name} is applied to {tree.package}")
         return ExitStatus.HOLDS
-    problem = transaction.obstacle(tree, series)
-    if journal and problem:
-        problem = "an apply or a revert was cut short, or a file has changed; run either again"
     try:
-        if problem is None:
-            tree.patched_files(series)
-    except DoesNotApply as error:
-        problem = str(error)
-    print(problem or f"{series.name} is not applied, and would apply to {tree.package}")
-    return ExitStatus.FAILS if problem else ExitStatus.HOLDS
+        transaction.rehearse(tree, series)
+    except Refusal as refusal:
+        print(refusal)
+        return ExitStatus.FAILS
+    print(f"{series.name} is not applied, and would apply to {tree.package}")
+    return ExitStatus.HOLDS
 
 
 def _print_list(*, as_json: bool) -> None:
@@ -89,7 +93,8 @@ def _print_list(*, as_json: bool) -> None:
     if as_json:
         print(json.dumps(listing, indent=2))
         return
+    width = max((len(patch.name) for series in all_series() for patch in series.patches), default=0)
     for series in all_series():
         print(series.name)
         for patch in series.patches:
-            print(f"  {patch.name:<28}{', '.join(patch.listed('Cures'))}")
+            print(f"  {patch.name:<{width}}  {', '.join(patch.listed('Cures'))}")

@@ -20,7 +20,8 @@ from pathlib import Path
 from rankstep.errors import UsageError
 from rankstep.patchset.presence import present_of
 from rankstep.patchset.series import Series
-from rankstep.patchset.tree import Tree
+from rankstep.patchset.tree import Refusal, Tree
+from rankstep.typed_json import build
 
 FORMAT = 1
 _JOURNAL = "journal.json"
@@ -38,6 +39,17 @@ class Journal:
     def is_whole_in(self, tree: Tree) -> bool:
         return all(_hash_of(tree.root / file) == after for file, (_, after) in self.files.items())
 
+    def is_outdated_in(self, tree: Tree) -> bool:
+        """After an upgrade or a reinstall, its backups must not overwrite the new files."""
+        # Committing the patches is no upgrade.
+        if tree.is_checkout and self.is_whole_in(tree):
+            return False
+        return all(tree.is_as_released(file) for file, (before, _) in self.files.items() if before)
+
+
+class _CutShort(Refusal):
+    pass
+
 
 def read_journal(tree: Tree) -> Journal | None:
     path = tree.backups / _JOURNAL
@@ -45,7 +57,9 @@ def read_journal(tree: Tree) -> Journal | None:
         data = json.loads(path.read_bytes())
         if data["format"] != FORMAT:
             raise UsageError(f"{path} has format {data['format']!r}; this rankstep reads {FORMAT}")
-        journal = Journal(data["series"], dict(data["files"]), list(data["new_folders"]))
+        journal = build(Journal, data)
+        if any(len(hashes) != 2 for hashes in journal.files.values()):
+            raise ValueError("a file needs two hashes")
         names = [*journal.files, *journal.new_folders]
         if any(os.path.isabs(name) or ".." in Path(name).parts for name in names):
             raise ValueError("a path leaves the tree")
@@ -66,16 +80,41 @@ def obstacle(tree: Tree, series: Series) -> str | None:
     return None
 
 
+def leftovers(tree: Tree) -> list[str]:
+    """The files that a series added to a package which has been replaced since."""
+    journal = read_journal(tree)
+    if journal is None or not journal.is_outdated_in(tree):
+        return []
+    return [
+        file
+        for file, (_, after) in journal.files.items()
+        if _hash_of(tree.root / file) == after and not tree.is_as_released(file)
+    ]
+
+
+def rehearse(tree: Tree, series: Series) -> dict[str, bytes]:
+    """Every decision of `apply`, and no change. Returns what the files would hold."""
+    journal = read_journal(tree)
+    if journal and not journal.is_outdated_in(tree):
+        if journal.is_whole_in(tree):
+            raise Refusal(f"{tree.package} has {journal.series} already")
+        if _to_undo(tree, journal):
+            raise _CutShort("an apply or a revert was cut short; run either again")
+    if reason := obstacle(tree, series):
+        raise Refusal(reason)
+    contents = tree.patched_files(series, leftovers(tree))
+    _demand_writable(tree, list(contents))
+    return contents
+
+
 def apply(tree: Tree, series: Series) -> None:
     with _alone(tree):
-        if (journal := read_journal(tree)) and not journal.is_whole_in(tree):
-            _undo(tree, journal)
-        elif journal:
-            raise UsageError(f"{tree.package} has {journal.series} already")
-        if reason := obstacle(tree, series):
-            raise UsageError(reason)
-        contents = tree.patched_files(series)
-        _demand_writable(tree, list(contents))
+        # A refusal comes before any change, but a half-patched tree is mended in any case.
+        if earlier := read_journal(tree):
+            with contextlib.suppress(_CutShort):
+                rehearse(tree, series)
+            _undo(tree, earlier)
+        contents = rehearse(tree, series)
         journal = _plan(tree, series, contents)
         try:
             _back_up(tree, journal)
@@ -90,14 +129,15 @@ def apply(tree: Tree, series: Series) -> None:
             raise
 
 
-def revert(tree: Tree) -> str:
-    """Returns the name of the series."""
+def revert(tree: Tree) -> tuple[str, bool]:
+    """Returns the name of the series, and whether the package still had it."""
     with _alone(tree):
         if (journal := read_journal(tree)) is None:
             raise UsageError(f"rankstep has applied nothing to {tree.package}")
         _demand_writable(tree, list(journal.files))
+        had_it = not journal.is_outdated_in(tree)
         _undo(tree, journal)
-        return journal.series
+        return journal.series, had_it
 
 
 @contextlib.contextmanager
@@ -122,7 +162,7 @@ def _demand_writable(tree: Tree, files: list[str]) -> None:
     for folder in {tree.backups.parent, *((tree.root / file).parent for file in files)}:
         # The mode too, which does not bind root.
         if folder.exists() and not (os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222):
-            raise UsageError(f"{folder} is read-only; nothing was changed")
+            raise Refusal(f"{folder} is read-only; nothing was changed")
 
 
 def _plan(tree: Tree, series: Series, contents: dict[str, bytes]) -> Journal:
@@ -147,18 +187,25 @@ def _back_up(tree: Tree, journal: Journal) -> None:
     _flush(backups)
 
 
-def _undo(tree: Tree, journal: Journal) -> None:
+def _to_undo(tree: Tree, journal: Journal) -> list[str]:
+    if journal.is_outdated_in(tree):
+        return leftovers(tree)
     backups, due = tree.backups, []
     for file, (before, after) in journal.files.items():
         if (now := _hash_of(tree.root / file)) not in (before, after):
-            raise UsageError(
-                f"{file} has changed since it was patched, and nothing was reverted. Undo that; "
-                f"or, if the package was upgraded, delete {backups}"
+            raise Refusal(
+                f"{file} has changed since it was patched, so no file was touched. Undo that; "
+                f"or, to keep all files as they are, move {backups} elsewhere"
             )
         if now != before:
             if before and not (backups / file).is_symlink() and _hash_of(backups / file) != before:
-                raise UsageError(f"the backup of {file} is damaged; reinstall the package")
+                raise Refusal(f"the backup of {file} is damaged; reinstall the package")
             due.append(file)
+    return due
+
+
+def _undo(tree: Tree, journal: Journal) -> None:
+    backups, due = tree.backups, _to_undo(tree, journal)
     for file in due:
         if journal.files[file][0]:
             _copy(backups / file, _draft_of(tree.root / file))

@@ -10,6 +10,7 @@ import importlib.util
 import re
 import shutil
 import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,17 +58,29 @@ class Tree:
     def local_changes(self, series: Series) -> list[str]:
         if self.is_checkout:
             return git(self.root, "diff", "--name-only", "HEAD").splitlines()
-        hashes = {}
-        for record in self.root.glob(f"{self.package.name}-*.dist-info/RECORD"):
-            hashes = {row[0]: row[1] for row in csv.reader(record.read_text().splitlines()) if row}
-        files = [file for file in self.files_of(series) if hashes.get(file)]
-        return [file for file in files if hashes[file] != _record_hash(self.root / file)]
+        records = self._records()
+        files = [f for f in self.files_of(series) if any(record.get(f) for record in records)]
+        return [file for file in files if not self.is_as_released(file)]
 
-    def patched_files(self, series: Series) -> dict[str, bytes]:
-        """What the files would hold. git works on copies, and allows no fuzz."""
+    def is_as_released(self, file: str) -> bool:
+        """Whether the wheel's RECORD, or git's HEAD, vouches for its content or its absence."""
+        if self.is_checkout:
+            status = ("--no-optional-locks", "status", "--porcelain", "--ignored", "-uall")
+            return not git(self.root, *status, "--", file)
+        now = _record_hash(self.root / file)
+        return any(record.get(file) == now for record in self._records())
+
+    def _records(self) -> list[dict[str, str]]:
+        """`pip install --target --upgrade` leaves the old release's beside the new one."""
+        paths = self.root.glob(f"{self.package.name}-*.dist-info/RECORD")
+        tables = (csv.reader(path.read_text().splitlines()) for path in paths)
+        return [{row[0]: row[1] for row in table if row[1:]} for table in tables]
+
+    def patched_files(self, series: Series, leftovers: Collection[str] = ()) -> dict[str, bytes]:
+        """What the files would hold, once `leftovers` are gone. git works on copies; no fuzz."""
         files = self.files_of(series)
         with tempfile.TemporaryDirectory() as scratch:
-            for file in files:
+            for file in set(files).difference(leftovers):
                 Path(scratch, file).parent.mkdir(parents=True, exist_ok=True)
                 with contextlib.suppress(FileNotFoundError):
                     shutil.copyfile(self.root / file, Path(scratch, file))
@@ -82,7 +95,11 @@ class Tree:
             return {file: Path(scratch, file).read_bytes() for file in files}
 
 
-class DoesNotApply(UsageError):
+class Refusal(UsageError):
+    """The tree's state forbids it, as opposed to a bad argument or a missing tool."""
+
+
+class DoesNotApply(Refusal):
     def __init__(self, series: Series, patch: Patch, tree: Tree, cause: Exception) -> None:
         super().__init__(f"{series.name} does not fit {tree.package}: {patch.name}: {cause}")
 
@@ -106,7 +123,7 @@ def find_tree(folder: Path | None, project: str | None) -> Tree:
     return trees[0]
 
 
-def choose_series(tree: Tree, name: str | None) -> Series:
+def choose_series(tree: Tree, name: str | None, leftovers: Collection[str] = ()) -> Series:
     """By the release where the tree names one, and otherwise the newest that fits."""
     candidates = [series for series in all_series() if series.project == tree.project]
     names, release = ", ".join(series.name for series in candidates), tree.release()
@@ -125,11 +142,13 @@ def choose_series(tree: Tree, name: str | None) -> Series:
         with contextlib.suppress(DoesNotApply):
             if len(present_of(series, tree.package)) == len(series.patches):
                 return series
-            tree.patched_files(series)
+            tree.patched_files(series, leftovers)
             return series
     return candidates[-1]
 
 
-def _record_hash(path: Path) -> str:
-    digest = hashlib.sha256(path.read_bytes() if path.exists() else b"").digest()
+def _record_hash(path: Path) -> str | None:
+    if not path.exists():
+        return None
+    digest = hashlib.sha256(path.read_bytes()).digest()
     return "sha256=" + base64.urlsafe_b64encode(digest).decode().rstrip("=")
