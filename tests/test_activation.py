@@ -11,7 +11,7 @@ from support import CHECKOUT, MAIN, NEWEST, python_with, run
 ALL_WRAPPED = {
     "DPEngineCoreProc.__init__": ["agree", "fresh-replies"],
     "DPEngineCoreProc._initialize_kv_caches": ["agree"],
-    "DPEngineCoreProc._handle_client_request": ["agree", "announce", "sleep-guard", "take-turns"],
+    "DPEngineCoreProc._handle_client_request": ["announce", "sleep-guard", "take-turns"],
     "DPEngineCoreProc.add_request": ["announce"],
     "DPEngineCoreProc.pause_scheduler": ["device-idle"],
     "DPEngineCoreProc.reset_prefix_cache": ["keep-token"],
@@ -40,11 +40,12 @@ def import_engine(before="", after="", release=MAIN, **variables):
 
 
 def test_default_applies_everything_whatever_vllm_plugins_says():
-    result = import_engine(VLLM_PLUGINS="")
+    result = import_engine(VLLM_PLUGINS="", RANKSTEP_MODE="off")
     assert result.wrapped == ALL_WRAPPED
-    [line] = result.said
+    [stray, line] = result.said
+    assert stray.endswith("RANKSTEP_MODE is set, and has no effect; did you mean RANKSTEP?")
     assert "vLLM 0.20.2: agree, roll-call, announce, no-first-req, " in line
-    assert line.endswith(" on")
+    assert line.endswith(" planned; none is in force until the ranks agree")
     assert result.loader == "SourceFileLoader"
 
 
@@ -107,14 +108,8 @@ def test_strict_starts_where_upstream_has_some_of_the_fixes():
 
 def test_method_that_another_project_replaced_first_stops_the_whole_protocol():
     result = import_engine(NO_HOOK, f"{REPLACE}; {LOAD_PLUGINS}")
-    assert result.fixes == set()
+    assert result.fixes == INDEPENDENT
     assert "_handle_client_request was replaced by <string>" in result.said[1]
-
-
-def test_audit_notices_a_later_replacement():
-    result = import_engine(after=f"{REPLACE}; {LOAD_PLUGINS}", RANKSTEP="strict")
-    assert result.refused
-    assert "_handle_client_request was replaced by" in result.said[-1]
 
 
 def test_fault_in_rankstep_does_not_fail_the_import():

@@ -39,6 +39,16 @@ def test_doctor_text_names_the_install_and_what_is_not_covered():
         assert words in text
 
 
+def test_doctor_warns_of_variables_that_will_not_work(tmp_path):
+    (tmp_path / "file").touch()
+    text = rankstep("doctor", RANKSTEP_TIMEOUT=9, RANKSTEP_DIR=tmp_path / "file/records").stdout
+    assert "RANKSTEP_TIMEOUT is set, and has no effect; did you mean RANKSTEP_PEER_TIMEOUT?" in text
+    assert f"RANKSTEP_DIR={tmp_path}/file/records cannot be written (Not a directory)" in text
+    process = rankstep("doctor", "--json", RANKSTEP_DIR=tmp_path / "new/records")
+    assert json.loads(process.stdout)["warnings"] == []
+    assert list(tmp_path.iterdir()) == [tmp_path / "file"]
+
+
 def test_doctor_imports_no_engine():
     program = "import sys, rankstep.cli.main as m; m.main(['doctor']); print(*sys.modules)"
     modules = run(python_with(MAIN), "-c", program).stdout.splitlines()[-1].split()

@@ -97,7 +97,7 @@ def test_overlay_reaches_every_spawned_process(tmp_path):
     for process in processes:
         assert process["hooked"]
         # The front end is forked after the import, so its parent wrote its line.
-        assert log.count(f"rankstep[{process['pid']}]") == (process["role"] != "front end")
+        assert log.count(f"rankstep[{process['pid']}]: vLLM") == (process["role"] != "front end")
         assert "announce" in process["fixes"] or process["role"] in ("coordinator", "worker")
 
 

@@ -9,10 +9,11 @@ import pytest
 
 from rankstep.stress.cpu.environment import prepare
 from rankstep.stress.options import Options
-from support import CHECKOUT, MAIN, NEWEST, python_with
+from support import CHECKOUT, MAIN, NEWEST, python_with, run
 
 pytestmark = pytest.mark.cluster
 CLIENT_FIXES = ["report-death", "tickets"]
+RELEASED = "6a71949"
 
 
 def run_program(folder, release, name, *arguments):
@@ -54,7 +55,12 @@ def test_fixes_apply_only_where_the_whole_protocol_can(tmp_path):
     untouched = {"right": True, "engine": "not wrapped", "front end": []}
     stock = {"right": True, "engine": [], "front end": []}
     names = ("dense", "one_rank", "offline", "odd_rank", "subclass", "fault_tolerance")
-    more = ("worker_in_engine", "front_end_without")
+    names += ("released_rank",)
+    more = ("worker_in_engine", "front_end_without", "released_front_end", "observer")
+    more += ("known_rival",)
+    archive = ("archive", "--prefix=released/", "-o", tmp_path / "old.tar", RELEASED, "overlay")
+    assert run("git", *archive, cwd=CHECKOUT).returncode == 0, "this test needs a full clone"
+    run("tar", "xf", "old.tar", cwd=tmp_path)
     strict = "subclass_under_strict"
     results, log = run_program(tmp_path, NEWEST, "deployments.py", *names, *more, strict)
     said = {part.split()[0]: part for part in log.split("\n== ")[1:]}
@@ -62,6 +68,14 @@ def test_fixes_apply_only_where_the_whole_protocol_can(tmp_path):
     assert results["dense"] == results["one_rank"] == untouched
     assert results["offline"] == results["odd_rank"] == stock
     assert "all ranks stay stock, because rank 1 runs rankstep" in said["odd_rank"]
+    assert "rank 0: no fix in force" in said["odd_rank"]
+
+    # The released rank does not know this revision's roll call.
+    assert results["released_rank"] == untouched
+    assert "rank 0: no fix in force" in said["released_rank"]
+    for odd_one in ("rank 1 runs rankstep 0.1.0 with", "rank 0 runs rankstep protocol"):
+        assert f"all ranks stay stock, because {odd_one}" in said["released_rank"]
+    assert "front end 0: no fix in force" in said["released_rank"]
 
     assert results["subclass"]["right"]
     assert results["subclass"]["engine"] == ["agree", "fresh-replies"]
@@ -78,3 +92,11 @@ def test_fixes_apply_only_where_the_whole_protocol_can(tmp_path):
         assert {"take-turns", "hold"} <= set(results[name]["engine"])
     assert results["worker_in_engine"]["front end"] == CLIENT_FIXES
     assert "front end 0 runs no rankstep" in said["front_end_without"]
+    assert results["released_front_end"]["front end"] == []
+    assert "front end 0 runs rankstep 0.1.0" in said["released_front_end"]
+
+    for name in ("observer", "known_rival"):
+        assert results[name] == results["worker_in_engine"]
+        assert "left out" not in said[name]
+    assert "the other project makes the caches" in said["observer"]
+    assert "take the place of the patch by other_project" in said["known_rival"]

@@ -1,8 +1,12 @@
+import re
+
 import pytest
 
 from rankstep.errors import UsageError
 from rankstep.fixes import FIXES
 from rankstep.patching.settings import Mode, Settings, read_settings
+from rankstep.patching.variables import find_strays
+from support import CHECKOUT
 
 
 @pytest.mark.parametrize(
@@ -58,3 +62,30 @@ def test_peer_timeout(value, seconds):
 
 def test_off_works_beside_a_bad_skip():
     assert read_settings(FIXES, {"RANKSTEP": "off", "RANKSTEP_SKIP": "?"}).mode is Mode.OFF
+
+
+@pytest.mark.parametrize(
+    ("variable", "hint"),
+    [
+        ("RANKSTEP_MODE", "did you mean RANKSTEP?"),
+        ("RANKSTEP_TIMEOUT", "did you mean RANKSTEP_PEER_TIMEOUT?"),
+        ("TLLM_RANKSTEP_ENABLED", "did you mean RANKSTEP_ENABLE?"),
+        ("rankstep_dir", "did you mean RANKSTEP_DIR?"),
+        ("RANK_STEP", "did you mean RANKSTEP?"),
+        ("RANSTEP_SKIP", "did you mean RANKSTEP_SKIP?"),
+        ("VLLM_RANKSTEP", "did you mean RANKSTEP?"),
+        ("RANKSTEP_VERBOSITY", "the variables are RANKSTEP, RANKSTEP_DIR, "),
+    ],
+)
+def test_misspelt_variable_is_named(variable, hint):
+    [line] = find_strays({variable: "1"})
+    assert line.startswith(f"{variable} is set, and has no effect; {hint}")
+
+
+def test_no_variable_in_use_is_taken_for_a_misspelling():
+    source = "".join(path.read_text() for path in (CHECKOUT / "overlay").rglob("*.py"))
+    ours = re.findall(r'"((?:TLLM_)?RANKSTEP(?:_[A-Z]+)*)"', source)
+    assert "RANKSTEP_LOCKSTEP_RUNNERS" in ours
+    assert (
+        find_strays(dict.fromkeys([*ours, "RANK", "RANK_SIZE", "RANKS", "VLLM_DP_RANK"], "")) == []
+    )

@@ -1,6 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
-from rankstep.stress.verdict import Result, Verdict, conclude
+from rankstep.diagnosis.record import Record
+from rankstep.diagnosis.verdict import judge_group
+from rankstep.recorder.record_file import read_record
+from rankstep.stress.verdict import Result, Verdict, conclude, fixes_in_force, fixes_left_out
+from support import CHECKOUT
 
 
 def result(arm, verdict, scenario="pause-rpc"):
@@ -32,3 +38,37 @@ def test_comparison(stock, overlay, known, status):
 def test_single_arm(verdicts, status):
     results = [result("stock", verdict) for verdict in verdicts]
     assert conclude(results, compare=False, known_to_fail=["pause-rpc"])[0] == status
+
+
+def test_overlay_that_holds_without_some_fixes_says_so():
+    stock = replace(result("stock", "holds"), left_out={"agree": "RANKSTEP=observe"})
+    overlay = replace(result("overlay", "holds"), left_out={"announce": "a rival"})
+    assert conclude([stock, overlay], compare=True, known_to_fail=[]) == (
+        0,
+        "stock and the overlay both hold; the overlay ran WITHOUT announce",
+    )
+
+
+def test_fixes_count_only_where_they_are_in_force():
+    planned = {"fixes": ["agree", "announce"], "in_force": [], "left_out": {"announce": "unsure"}}
+    engine = planned | {"role": "engine", "in_force": ["agree"], "left_out": {"announce": "rival"}}
+    assert fixes_in_force([engine, planned]) == ["agree"]
+    assert fixes_left_out([engine, planned]) == {"announce": "rival"}
+    assert fixes_in_force([{"fixes": ["announce"]}]) == ["announce"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "fixes", "advice"),
+    [
+        ("observe", [], "Restart with RANKSTEP=on on all ranks, for resume-guard."),
+        ("on", ["agree"], "rankstep was on, but ranks 0-1 ran without resume-guard."),
+        ("force", ["agree"], "rankstep was on, but ranks 0-1 ran without resume-guard."),
+        ("strict", ["agree", "resume-guard"], "Restart the job."),
+    ],
+)
+def test_diagnose_advises_turning_it_on_only_where_it_was_off(mode, fixes, advice):
+    files = sorted((CHECKOUT / "tests/data/records-format-1").glob("*.rank"))
+    records = [replace(Record.parse(read_record(f)), mode=mode, fixes=fixes) for f in files]
+    remedy = judge_group(records).remedy
+    assert advice in remedy
+    assert ("RANKSTEP=on" in remedy) == (mode == "observe")

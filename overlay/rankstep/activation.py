@@ -13,9 +13,11 @@ from rankstep.fixes import ALL_FIXES, FIXES, TRTLLM_FIXES
 from rankstep.patching.fix import Fix, Need
 from rankstep.patching.ledger import LEDGER, TRTLLM_LEDGER, Entry, Ledger, State, say
 from rankstep.patching.plan import Decision, make_plan
+from rankstep.patching.rivals import remember_classes
 from rankstep.patching.settings import Mode, read_mode, read_record_folder, read_settings
 from rankstep.patching.shapes import Source
-from rankstep.patching.wrapping import CannotWrap, apply_fix, find_displacement
+from rankstep.patching.variables import find_strays
+from rankstep.patching.wrapping import CannotWrap, apply_fix
 from rankstep.recorder import trtllm as trtllm_recorder
 from rankstep.recorder import vllm as vllm_recorder
 
@@ -23,6 +25,7 @@ _ENGINES = {
     "vllm": ("vLLM", FIXES, LEDGER),
     "tensorrt_llm": ("TensorRT-LLM", TRTLLM_FIXES, TRTLLM_LEDGER),
 }
+SEEN_MODULES: set[str] = set()
 
 
 def activate(module: ModuleType) -> None:
@@ -40,6 +43,8 @@ def activate(module: ModuleType) -> None:
             _apply(fix, module, ledger)
     if ledger.mode is not Mode.OFF:
         _add_instruments(module)
+        remember_classes(module)
+    SEEN_MODULES.add(module.__name__)
 
 
 def _add_instruments(module: ModuleType) -> None:
@@ -49,13 +54,6 @@ def _add_instruments(module: ModuleType) -> None:
     for recorder in (vllm_recorder, trtllm_recorder):
         if module.__name__ in recorder.MODULES and (folder := read_record_folder()):
             recorder.install(module, folder)
-
-
-def audit() -> None:
-    """Notice wrappers that another project has replaced since."""
-    for fix in FIXES:
-        if LEDGER.is_active(fix.name) and (displacement := find_displacement(fix)):
-            LEDGER.leave_out([fix.name], displacement)
 
 
 def _open_ledger(package: str) -> None:
@@ -69,6 +67,8 @@ def _open_ledger(package: str) -> None:
         return
     if settings.mode is Mode.OFF:
         return
+    for stray in find_strays():
+        say(stray)
     engine = sys.modules[package]
     plan = make_plan(fixes, Source(Path(engine.__path__[0])), settings)
     for decision in plan:
@@ -86,13 +86,15 @@ def _summarise(plan: list[Decision]) -> str:
     names: dict[str, list[str]] = defaultdict(list)
     for decision in plan:
         if decision.apply:
-            outcome = "on" if decision.need is Need.NEEDED else f"on ({decision.reason})"
+            outcome = "planned" if decision.need is Need.NEEDED else f"planned ({decision.reason})"
         elif decision.leaves_gap:
             outcome = f"left out ({decision.reason})"
         else:
             continue
         names[outcome].append(decision.fix.name)
     parts = [f"{', '.join(fixes)} {outcome}" for outcome, fixes in names.items()]
+    if any(decision.apply for decision in plan):
+        parts.append("none is in force until the ranks agree")
     return "; ".join(parts) or "no fix is needed"
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
-import os
 from dataclasses import dataclass
 from enum import Enum
 
@@ -17,6 +16,7 @@ from rankstep.patching.fix import Finding, Need
 from rankstep.patching.plan import Decision, make_plan
 from rankstep.patching.settings import Mode, Settings
 from rankstep.patching.shapes import Source, UnreadableSource
+from rankstep.their_plugins import GENERAL, is_allowed
 from rankstep.tuner_hazards import TUNER_HAZARDS
 
 
@@ -69,9 +69,8 @@ def find_trigger() -> str | None:
     """What would load the overlay into a vLLM started by this Python."""
     if boot.is_installed():
         return "start-up hook"
-    plugins = importlib.metadata.entry_points(group="vllm.general_plugins").names
-    allowed = os.environ.get("VLLM_PLUGINS", "rankstep").split(",")
-    return "vLLM plugin" if "rankstep" in plugins and "rankstep" in allowed else None
+    plugins = importlib.metadata.entry_points(group=GENERAL).names
+    return "vLLM plugin" if "rankstep" in plugins and is_allowed("rankstep") else None
 
 
 def plan_for_install(settings: Settings) -> list[Decision]:

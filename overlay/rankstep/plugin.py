@@ -1,4 +1,4 @@
-"""vLLM's `general_plugins` entry point: the trigger where no `.pth` file is read, and an audit."""
+"""vLLM's `general_plugins` entry point: the trigger where no `.pth` file is read."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ def register() -> None:
     boot.install()
     # In name order, `core` comes before `core_client`, whose fix needs the one in `core`.
     for name in sorted(sys.modules):
-        if name.startswith(boot.WATCHED):
+        if name.startswith(boot.WATCHED) and name not in activation.SEEN_MODULES:
             module = sys.modules[name]
             if not getattr(module.__spec__, "_initializing", False):
                 boot.notify(module)
-    activation.audit()

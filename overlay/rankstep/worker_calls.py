@@ -40,7 +40,7 @@ def rankstep_layout(worker: Any) -> dict[str, Any]:
     return {name: getattr(parallel, name, None) for name in _LAYOUT}
 
 
-def rankstep_introduce(worker: Any) -> None:
+def rankstep_introduce(worker: Any, engine: dict[str, Any] | None = None) -> None:
     """No collective, so that a rank without rankstep makes this fail and not hang."""
     dist, parallel = sys.modules["torch.distributed"], worker.vllm_config.parallel_config
     introduction = {
@@ -50,6 +50,8 @@ def rankstep_introduce(worker: Any) -> None:
         "rankstep": __version__,
         "mode": LEDGER.mode and LEDGER.mode.value,
         "fixes": [name for name in LEDGER.entries if LEDGER.is_wanted(name)],
+        # Only the engine knows what the ranks agreed on. If it adds nothing, they did not agree.
+        **(engine or {"in_force": [], "left_out": LEDGER.gaps()}),
         "device": _device_of(worker).type,
         "backend": str(dist.get_backend()),
     }

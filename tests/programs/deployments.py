@@ -1,19 +1,25 @@
 """Serves, pauses and resumes in each deployment named, and prints which fixes were in force."""
 
 import asyncio
+import importlib
 import json
 import os
 import sys
 import traceback
 from pathlib import Path
 
+import other_project
 from vllm import LLM, SamplingParams
 from vllm.v1.engine import core
 
+from rankstep import boot
+from rankstep.fixes.vllm import coexist
 from rankstep.fixes.vllm.agree import ROLL_CALL_METHOD, planned_fixes
 from rankstep.fixes.vllm.roll_call import roll_of
 from rankstep.patching.ledger import LEDGER
+from rankstep.patching.reading import definition_of
 from rankstep.patching.settings import Mode
+from rankstep.patching.shapes import fingerprint_of
 from rankstep.stress import model
 from rankstep.stress.cpu import confinement
 from rankstep.stress.cpu.arguments import engine_arguments
@@ -62,11 +68,54 @@ def worker_in_engine(rank):
 
 
 def subclass(rank):
-    class TheirEngine(core.DPEngineCoreProc):
-        def _has_global_unfinished_reqs(self, local_unfinished):
-            return super()._has_global_unfinished_reqs(local_unfinished)
+    other_project.subclass()
+    core.DPEngineCoreProc = other_project.subclass.engine
+    return serve()
 
-    core.DPEngineCoreProc = TheirEngine
+
+def observer(rank):
+    other_project.observer()
+    return serve()
+
+
+def known_rival(rank):
+    other_project.rival()
+    for method in vars(core.DPEngineCoreProc).values():
+        if getattr(method, "__module__", "") == other_project.__name__:
+            coexist.SUPERSEDED.add(fingerprint_of(definition_of(method)))
+    return serve()
+
+
+def import_again_with_the_release(name):
+    """The rankstep in the folder `released` patches that module. The workers stay today's."""
+
+    def take_out():
+        return {n: sys.modules.pop(n) for n in list(sys.modules) if n.split(".")[0] == "rankstep"}
+
+    todays = take_out()
+    sys.meta_path.remove(boot._FINDER)
+    sys.path.insert(0, os.path.abspath("released/overlay"))
+    importlib.import_module("rankstep.boot").install()
+    importlib.reload(sys.modules[name])
+    del sys.path[0], sys.meta_path[0]
+    take_out()
+    sys.modules.update(todays)
+
+
+def released_rank(rank):
+    run = core.EngineCoreProc.run_engine_core
+
+    def run_engine_core(*args, dp_rank, **kwargs):
+        if dp_rank == 1:
+            import_again_with_the_release(core.__name__)
+        return run(*args, dp_rank=dp_rank, **kwargs)
+
+    core.EngineCoreProc.run_engine_core = staticmethod(run_engine_core)
+    return serve()
+
+
+def released_front_end(rank):
+    import_again_with_the_release("vllm.v1.engine.core_client")
     return serve()
 
 

@@ -21,15 +21,19 @@ from rankstep.exposure import (
     plan_for_tuner,
 )
 from rankstep.fixes import ALL_FIXES
+from rankstep.fixes.vllm.revision import REVISION
 from rankstep.hazards import HAZARDS, NOT_COVERED
 from rankstep.patching.fix import Need
 from rankstep.patching.plan import Decision
-from rankstep.patching.settings import Settings, read_settings
+from rankstep.patching.settings import Settings, read_record_folder, read_settings
 from rankstep.patching.shapes import Source
+from rankstep.patching.variables import find_strays, find_unwritable
+from rankstep.rehearsal import Rehearsal, rehearse
 from rankstep.tuner_hazards import TUNER_HAZARDS
 
 SUMMARY = "Say which hazards this install has, and which fixes apply."
 FORMAT = 1
+_LONGEST_REASON = 80
 _NO_HOOK = "this Python did not run rankstep.pth"
 
 
@@ -48,9 +52,26 @@ def _if_loaded(plan: list[Decision], loaded: bool) -> list[Decision]:
     return [replace(d, apply=False, reason=_NO_HOOK) if d.apply and not loaded else d for d in plan]
 
 
+def _beside_plugins(decision: Decision, rehearsal: Rehearsal) -> Decision:
+    name = decision.fix.name
+    if decision.apply and name in rehearsal.lost:
+        return replace(decision, need=Need.NEEDED, apply=False, reason=rehearsal.lost[name])
+    if decision.apply and name in rehearsal.in_doubt:
+        return replace(decision, need=Need.UNKNOWN, apply=False, reason=rehearsal.in_doubt[name])
+    return decision
+
+
+def _warnings() -> list[str]:
+    folder = read_record_folder()
+    unwritable = find_unwritable(folder) if folder else None
+    return [*find_strays(), *([unwritable] if unwritable else [])]
+
+
 def _examine(settings: Settings) -> dict[str, Any]:
     trigger, trtllm = find_trigger(), Source.installed("tensorrt_llm")
     vllm_plan = _if_loaded(plan_for_install(settings), trigger is not None)
+    rehearsal = rehearse() if any(decision.apply for decision in vllm_plan) else Rehearsal()
+    vllm_plan = [_beside_plugins(decision, rehearsal) for decision in vllm_plan]
     # TensorRT-LLM has no plugins, so only the hook reaches it.
     tuner_plan = _if_loaded(plan_for_tuner(trtllm, settings), boot.is_installed())
     plan = vllm_plan + tuner_plan
@@ -70,6 +91,9 @@ def _examine(settings: Settings) -> dict[str, Any]:
         "peer_timeout": settings.peer_timeout,
         "trigger": trigger,
         "engines": {name: package and asdict(package) for name, package in engines.items()},
+        "protocol": REVISION,
+        "plugins": asdict(rehearsal),
+        "warnings": _warnings(),
         "hazards": [
             {**asdict(e.hazard), "status": e.status.value, "reason": e.reason} for e in exposures
         ],
@@ -96,8 +120,18 @@ def _lines(report: dict[str, Any]) -> list[str]:
         f"Python        {python['version']} ({python['path']})",
         f"vLLM          {_describe(engines['vllm'])}",
         f"TensorRT-LLM  {_describe(engines['tensorrt_llm'])}",
-        "",
     ]
+    if names := report["plugins"]["names"]:
+        remarks = filter(None, (", ".join(names), report["plugins"]["overruling"]))
+        lines.append(f"vLLM plugins  {'; '.join(remarks)}")
+    lines += [*(f"Warning       {warning}" for warning in report["warnings"]), ""]
+    # A long reason is given once, below the tables that refer to it.
+    reasons = dict.fromkeys(fix["reason"] for fix in report["fixes"] if not fix["applies"])
+    notes = [reason for reason in reasons if len(reason) > _LONGEST_REASON]
+
+    def brief(reason: str) -> str:
+        return f"see note {notes.index(reason) + 1}" if reason in notes else reason
+
     if not any(engines.values()):
         lines += [
             "This Python has no vLLM and no TensorRT-LLM, so there is nothing to fix. Install",
@@ -108,7 +142,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
     else:
         lines.append("Hazards (vLLM: MoE models with data parallelism; TensorRT-LLM: TP above 1)")
         for hazard in report["hazards"]:
-            lines.append(f"  {hazard['id']:<26}{hazard['status']:<16}{hazard['reason']}")
+            lines.append(f"  {hazard['id']:<26}{hazard['status']:<16}{brief(hazard['reason'])}")
             if hazard["status"] not in (
                 Status.FIXED_UPSTREAM,
                 Status.PATCHED,
@@ -124,7 +158,10 @@ def _lines(report: dict[str, Any]) -> list[str]:
             elif fix["need"] == Need.PATCHED:
                 lines.append(f"  {fix['name']:<26}{'not needed':<16}{fix['reason']}")
             elif fix["need"] not in (Need.FIXED_UPSTREAM, Need.NOT_APPLICABLE):
-                lines.append(f"  {fix['name']:<26}{'left out':<16}{fix['reason']}")
+                state = "in doubt" if fix["name"] in report["plugins"]["in_doubt"] else "left out"
+                lines.append(f"  {fix['name']:<26}{state:<16}{brief(fix['reason'])}")
+        for number, note in enumerate(notes, 1):
+            lines += ["", f"Note {number}: {note}"]
     if engines["tensorrt_llm"]:
         lines += ["", "The TensorRT-LLM fixes have run on CPUs only, never inside a real engine."]
     return [*lines, "", "Neither checked nor cured", *(f"  {gap}" for gap in NOT_COVERED)]

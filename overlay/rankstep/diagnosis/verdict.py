@@ -5,12 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from rankstep.diagnosis import trtllm, vllm_waits
-from rankstep.diagnosis.record import PATIENT_BEATS, Finding, Life, Record, State, say_of
+from rankstep.diagnosis.record import (
+    PATIENT_BEATS,
+    Finding,
+    Life,
+    Record,
+    State,
+    name_ranks,
+    say_of,
+)
+from rankstep.fixes import ALL_FIXES
+from rankstep.fixes.vllm.eras import CLIENT_MODULE
 from rankstep.hazards import HAZARDS
+from rankstep.patching.settings import Mode
 from rankstep.tuner_hazards import TUNER_HAZARDS
 
 ENGINES = {"vllm": vllm_waits, "trtllm": trtllm}
 _HAZARDS = {hazard.id: hazard for hazard in (*HAZARDS, *TUNER_HAZARDS)}
+_FIXES = {fix.name: fix for fix in ALL_FIXES}
+_FIXING_MODES = [mode.value for mode in Mode if mode.applies_fixes]
 # Where the overlay cannot cure it alone.
 _ADVICE = {
     "one-by-one": "Send each pause and resume to all servers at once.",
@@ -100,9 +113,29 @@ def _remedy(finding: Finding, records: list[Record]) -> str:
     hazard = _HAZARDS.get(finding.hazard or "")
     if hazard is None:
         return "Restart the job, and keep this folder and the ranks' logs."
-    cured = all(set(hazard.fixes) & set(record.fixes) for record in records)
-    fixes = " and ".join(hazard.fixes)
-    cure = "Restart the job." if cured else f"Restart with RANKSTEP=on on all ranks, for {fixes}."
+    cure = _cure(hazard.fixes, records)
     return (
         f"{hazard.cause[0].upper()}{hazard.cause[1:]}. {cure} {_ADVICE.get(hazard.id, '')}".strip()
     )
+
+
+def _cure(fixes: tuple[str, ...], records: list[Record]) -> str:
+    if any(record.mode not in _FIXING_MODES for record in records):
+        return f"Restart with RANKSTEP=on on all ranks, for {' and '.join(fixes)}."
+    needed = _as_ranks_know_them(fixes)
+    lacking = {r.rank: [fix for fix in needed if fix not in r.fixes] for r in records}
+    if missing := [fix for fix in needed if any(fix in each for each in lacking.values())]:
+        ranks = name_ranks(rank for rank, each in lacking.items() if each)
+        return (
+            f"rankstep was on, but {ranks} ran without {' and '.join(missing)}. The lines that "
+            "begin with `rankstep[` in the job's log say why; mend that, and restart."
+        )
+    return "Restart the job."
+
+
+def _as_ranks_know_them(fixes: tuple[str, ...]) -> list[str]:
+    """A front end keeps no record, so the ranks' halves of its fix stand for it."""
+    found = []
+    for fix in map(_FIXES.__getitem__, fixes):
+        found += _as_ranks_know_them(fix.needs) if fix.module == CLIENT_MODULE else [fix.name]
+    return list(dict.fromkeys(found))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from enum import Enum
 from typing import Any
@@ -30,12 +30,15 @@ class Ledger:
     def __init__(self) -> None:
         self.mode: Mode | None = None
         self.entries: dict[str, Entry] = {}
+        # What this process runs by agreement with the others. An active fix only lies ready.
+        self.in_force: list[str] = []
 
     def snapshot(self) -> dict[str, Any]:
         return {
             "pid": os.getpid(),
             "mode": self.mode,
             "fixes": {name: asdict(entry) for name, entry in self.entries.items()},
+            "in_force": self.in_force,
         }
 
     def is_active(self, fix: str) -> bool:
@@ -46,6 +49,18 @@ class Ledger:
 
     def is_lacking(self, fix: str) -> bool:
         return fix not in self.entries or self.entries[fix].state is State.LEFT_OUT
+
+    def gaps(self) -> dict[str, str]:
+        """The needed fixes that are left out, each with its reason."""
+        return {n: entry.reason for n, entry in self.entries.items() if self.is_lacking(n)}
+
+    def settle(self, who: str, fixes: Collection[str]) -> None:
+        self.in_force = [name for name in self.entries if name in fixes]
+        say(f"{who}: {', '.join(self.in_force) or 'no fix'} in force")
+
+    def leave_out_each(self, reasons: Mapping[str, str]) -> None:
+        for reason, fixes in by_reason(reasons).items():
+            self.leave_out(fixes, reason)
 
     def leave_out(self, fixes: Sequence[str], reason: str) -> None:
         """Record that fixes which were to be applied are not in force after all."""
@@ -61,6 +76,10 @@ class Ledger:
         say(f"{message}; RANKSTEP=strict refuses to start")
         # Not an Exception: vLLM only logs those when they come from a plugin.
         raise SystemExit(1)
+
+
+def by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    return {why: [name for name in reasons if reasons[name] == why] for why in reasons.values()}
 
 
 def say(message: str) -> None:

@@ -37,9 +37,8 @@ class Source:
         return present_patches(self.folder, self.folder.name)
 
     def fingerprint(self, function: str) -> str | None:
-        """Equal for the same logic, whatever the layout, comments, annotations or log lines."""
         node = self._find(function)
-        return hashlib.sha256(_outline(node).encode()).hexdigest()[:16] if node else None
+        return fingerprint_of(node) if node else None
 
     def defines(self, function: str) -> bool:
         return self._find(function) is not None
@@ -76,6 +75,11 @@ class Source:
             except (OSError, SyntaxError, ValueError) as error:
                 raise UnreadableSource(f"cannot read {file} ({type(error).__name__})") from error
         return self._trees[file]
+
+
+def fingerprint_of(code: object) -> str:
+    """Equal for the same logic, whatever the layout, comments, annotations or log lines."""
+    return hashlib.sha256(_outline(code).encode()).hexdigest()[:16]
 
 
 def _outline(node: object) -> str:

@@ -12,7 +12,7 @@ from rankstep.stress.history import Event, read_events
 from rankstep.stress.layout import Layout
 from rankstep.stress.promises import PAUSES, Promises
 from rankstep.stress.trtllm.checker import TunerChecker
-from rankstep.stress.verdict import Result, Verdict
+from rankstep.stress.verdict import Result, Verdict, fixes_in_force, fixes_left_out
 from rankstep.stress.weights import Weights
 
 MAX_FINDINGS = 20
@@ -101,7 +101,8 @@ class Checker:
             requests=dict(self._outcomes),
             tokens_checked=self._tokens_checked,
             seconds=round(self._last_time - self.begin.get("t", 0.0), 2),
-            fixes=sorted({fix for p in self.begin.get("processes", ()) for fix in p["fixes"]}),
+            fixes=fixes_in_force(self.begin.get("processes", ())),
+            left_out=fixes_left_out(self.begin.get("processes", ())),
             layout=str(Layout(**{k: v for k, v in self.begin.items() if k in _LAYOUT_KEYS})),
             control_calls=self._control_calls,
             diagnosed=self.ending.get("diagnosis", {}).get("hazard"),

@@ -13,11 +13,12 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 from rich.text import Text
 
+from rankstep.patching.ledger import by_reason
 from rankstep.stress.bound import describe_bound
 from rankstep.stress.layout import Layout
 from rankstep.stress.options import OVERLAY
 from rankstep.stress.run_folder import RunFolder
-from rankstep.stress.verdict import Result, Verdict
+from rankstep.stress.verdict import Result, Verdict, left_out_of_overlay
 
 _PLAIN_LINE_SECONDS = 10
 _CYCLES_FOR_A_BOUND = 30
@@ -136,6 +137,8 @@ def print_results(folder: RunFolder) -> None:
     if overlay and (overlay[0].fixes or not folder.options.model):
         fixes = ", ".join(overlay[0].fixes) or "none; `rankstep doctor` says why"
         lines.append(f"Fixes active in the overlay: {fixes}")
+    for reason, names in by_reason(left_out_of_overlay(folder.results)).items():
+        lines.append(f"Left out of the overlay: {', '.join(names)} ({reason})")
     tested = f" [{folder.tested}]" if folder.options.target == "trtllm" else ""
     lines += [f"Run folder: {folder.path}", f"Result: {folder.conclusion}{tested}"]
     for line in lines:

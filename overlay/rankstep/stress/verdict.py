@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
 from rankstep.errors import ExitStatus
-from rankstep.stress.options import STOCK
+from rankstep.stress.options import FAST_PAUSE, OVERLAY, STOCK
 
 
 class Verdict(str, Enum):
@@ -32,7 +33,7 @@ class Result:
     requests: dict[str, int]
     tokens_checked: int
     seconds: float
-    # The fixes that were active in some process of the cluster.
+    # The fixes that the ranks agreed on, and those that the front ends then took up.
     fixes: list[str]
     layout: str = ""
     control_calls: int = 0
@@ -45,10 +46,37 @@ class Result:
     tactics_checked: int = 0
     # The hazard that `diagnose` named, if the ranks kept records.
     diagnosed: str | None = None
+    # The needed fixes that some process went without, each with its reason.
+    left_out: dict[str, str] = field(default_factory=dict)
+
+
+def fixes_in_force(processes: Sequence[Mapping[str, Any]]) -> list[str]:
+    # A history from rankstep 0.1 knows only what was planned.
+    return sorted({fix for each in processes for fix in each.get("in_force", each["fixes"])})
+
+
+def fixes_left_out(processes: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    # The engines come last, so their reasons win. A front end only sees the consequence.
+    ordered = sorted(processes, key=lambda each: each.get("role") == "engine")
+    return {fix: why for each in ordered for fix, why in each.get("left_out", {}).items()}
+
+
+def left_out_of_overlay(results: Sequence[Result]) -> dict[str, str]:
+    overlay = [result for result in results if result.arm in (OVERLAY, FAST_PAUSE)]
+    return {fix: why for result in overlay for fix, why in result.left_out.items()}
 
 
 def conclude(
     results: Sequence[Result], *, compare: bool, known_to_fail: Collection[str]
+) -> tuple[ExitStatus, str]:
+    status, conclusion = _weigh(results, compare, known_to_fail)
+    if left_out := left_out_of_overlay(results):
+        conclusion += f"; the overlay ran WITHOUT {', '.join(left_out)}"
+    return status, conclusion
+
+
+def _weigh(
+    results: Sequence[Result], compare: bool, known_to_fail: Collection[str]
 ) -> tuple[ExitStatus, str]:
     baseline = [r for r in results if compare and r.arm == STOCK]
     judged = [r for r in results if r not in baseline]

@@ -11,6 +11,7 @@ import weakref
 from typing import Any
 
 from rankstep.fixes.vllm.agree import AGREE, ROLL_CALL_METHOD, planned_fixes
+from rankstep.fixes.vllm.coexist import weigh_rivals
 from rankstep.fixes.vllm.eras import CLIENT, CLIENT_MODULE, needed_in
 from rankstep.fixes.vllm.scope import has_waves, untested_feature
 from rankstep.hazards import Era
@@ -64,17 +65,19 @@ class Roll:
         if any(isinstance(answer, BaseException) for answer in answers):
             return
         ranks = dict(zip(self._client.engine_ranks_managed, answers, strict=False))
-        wanted = [fix for fix in _CLIENT_FIXES if LEDGER.is_active(fix.name)]
+        wanted = [fix for fix in (ROLL_CALL, *_CLIENT_FIXES) if LEDGER.is_active(fix.name)]
         unconfirmed: dict[str, list[int]] = {}
         for fix in wanted:
             halves = {AGREE.name, *fix.needs} - {ROLL_CALL.name}
             halves = {name for name in halves if LEDGER.is_wanted(name) or LEDGER.is_lacking(name)}
             if lacking := [rank for rank, fixes in ranks.items() if not halves <= set(fixes)]:
                 unconfirmed[fix.name] = lacking
-        self.in_force = frozenset(fix.name for fix in wanted if fix.name not in unconfirmed)
+        confirmed = {fix.name for fix in wanted if fix.name not in unconfirmed}
+        self.in_force = frozenset(confirmed - {ROLL_CALL.name})
         if unconfirmed:
             names = ", ".join(map(str, sorted(set().union(*unconfirmed.values()))))
             LEDGER.leave_out(list(unconfirmed), f"what they need is not in force on rank {names}")
+        LEDGER.settle(f"front end {self._client.client_index}", confirmed)
 
 
 def roll_of(client: Any) -> Roll | None:
@@ -92,6 +95,7 @@ def _start_after(init: Method) -> Method:
             active = [fix.name for fix in _CLIENT_FIXES if LEDGER.is_active(fix.name)]
             LEDGER.leave_out(active, f"{feature} is on")
         else:
+            LEDGER.leave_out_each(weigh_rivals((ROLL_CALL, *_CLIENT_FIXES), type(self)).lost)
             self._rankstep_roll = Roll(self)
             self._rankstep_roll.start()
 

@@ -7,10 +7,10 @@ import json
 import os
 from pathlib import Path
 
-from rankstep import boot
 from rankstep.stress import model
 from rankstep.stress.arms import RECORDS, arm_variables
 from rankstep.stress.options import MAX_PP, MAX_TP, Options
+from rankstep.their_plugins import GENERAL, PLATFORM, find_plugins
 
 ARCHITECTURE = "RankstepMoeForCausalLM"
 MODEL_FOLDER = "model"
@@ -68,7 +68,7 @@ def prepare(scratch: Path, arm: str, options: Options) -> dict[str, str]:
         **arm_variables(arm, scratch.parent / RECORDS if options.record else None),
         CONTROL_VARIABLE: arm,
         FORWARD_MS_VARIABLE: str(options.forward_ms),
-        "VLLM_PLUGINS": _PLATFORM_PLUGIN + ("" if boot.is_installed() else ",rankstep"),
+        "VLLM_PLUGINS": _plugins(),
         "VLLM_WORKER_MULTIPROC_METHOD": options.start_method,
     }
 
@@ -83,9 +83,16 @@ def prepare_for_launch(scratch: Path, options: Options, *, one_host: bool) -> di
         **dict.fromkeys(("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
         FORWARD_MS_VARIABLE: str(options.forward_ms),
         "PYTHONPATH": os.pathsep.join(filter(None, (str(scratch), os.environ.get("PYTHONPATH")))),
-        "VLLM_PLUGINS": f"{_PLATFORM_PLUGIN},rankstep",
+        "VLLM_PLUGINS": _plugins(),
         "VLLM_WORKER_MULTIPROC_METHOD": options.start_method,
     }
+
+
+def _plugins() -> str:
+    """Those that the user's job would load, but for a platform: vLLM takes only one."""
+    platforms = {entry.name for entry in find_plugins(PLATFORM)}
+    theirs = [entry.name for entry in find_plugins(GENERAL) if entry.name not in platforms]
+    return ",".join([_PLATFORM_PLUGIN, "rankstep", *theirs])
 
 
 def _write_model(folder: Path, dp: int) -> None:

@@ -46,6 +46,8 @@ def _write_ledger(scratch: Path) -> None:
         "name": multiprocessing.current_process().name,
         "hooked": boot.is_installed(),
         "fixes": [name for name in LEDGER.entries if LEDGER.is_active(name)],
+        "in_force": LEDGER.in_force,
+        "left_out": LEDGER.gaps(),
     }
     draft = scratch / f"{os.getpid()}.draft"
     draft.write_text(json.dumps(ledger))

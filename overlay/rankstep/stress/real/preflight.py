@@ -12,6 +12,7 @@ import aiohttp
 
 from rankstep.diagnosis.record import name_ranks
 from rankstep.errors import UsageError
+from rankstep.patching.ledger import by_reason
 from rankstep.stress.layout import Layout
 from rankstep.stress.real.access import Workload
 from rankstep.stress.servers.http import HttpError, HttpServer
@@ -32,9 +33,9 @@ class Deployment:
 
     @property
     def fixes(self) -> list[str]:
-        """Ranks that differ all stay stock."""
-        plans = {(worker["rankstep"], *worker["fixes"]) for worker in self.workers}
-        return list(plans.pop()[1:]) if len(plans) == 1 else []
+        """Those that the ranks agreed on. Ranks that differ all stay stock."""
+        sets = {tuple(_in_force(worker)) for worker in self.workers}
+        return list(sets.pop()) if len(sets) == 1 else []
 
     @property
     def evidence(self) -> str:
@@ -46,9 +47,18 @@ class Deployment:
         ranks = defaultdict(set)
         for worker in self.workers:
             runs = "vLLM {vllm}, rankstep {rankstep} ({mode})".format(**worker)
-            ranks[f"{runs} with {', '.join(worker['fixes']) or 'no fix'}"].add(worker["rank"])
+            runs += f" with {', '.join(_in_force(worker)) or 'no fix'}"
+            if worker["mode"] != "observe":
+                for reason, names in by_reason(worker.get("left_out", {})).items():
+                    runs += f"; {', '.join(names)} left out ({reason})"
+            ranks[runs].add(worker["rank"])
         lines = [f"{name_ranks(those)}: {runs}" for runs, those in ranks.items()]
         return lines or [f"vLLM {self.version}; some rank has no rankstep, or has it off"]
+
+
+def _in_force(worker: dict[str, Any]) -> list[str]:
+    # rankstep 0.1 tells only what it planned.
+    return list(worker.get("in_force", worker["fixes"]))
 
 
 async def examine(servers: Sequence[HttpServer], workload: Workload) -> Deployment:
