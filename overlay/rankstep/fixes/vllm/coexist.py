@@ -31,7 +31,7 @@ _WAVE_STATE = frozenset(
 )
 # The fingerprints of replacements that were read, and found to do nothing but cure a pause.
 SUPERSEDED = {
-    # prime-rl's four for vLLM 0.20 (commit f18297fd7, src/prime_rl/inference/patches.py).
+    # prime-rl's four, from vLLM 0.17 to 0.20 (commit f18297fd7, src/prime_rl/inference/patches.py).
     "154a300a765e527b",
     "fc874f912d22d5f0",
     "11b1843a65e376f3",
