@@ -9,6 +9,7 @@ from rankstep.fixes.vllm.announce import ANNOUNCE
 from rankstep.fixes.vllm.device_idle import DEVICE_IDLE
 from rankstep.fixes.vllm.fast_pause import FAST_PAUSE
 from rankstep.fixes.vllm.fresh_replies import FRESH_REPLIES
+from rankstep.fixes.vllm.hold import HOLD
 from rankstep.fixes.vllm.keep_token import KEEP_TOKEN
 from rankstep.fixes.vllm.local_repeat import LOCAL_REPEAT
 from rankstep.fixes.vllm.no_first_req import NO_FIRST_REQ
@@ -19,7 +20,6 @@ from rankstep.fixes.vllm.roll_call import ROLL_CALL
 from rankstep.fixes.vllm.sleep_guard import SLEEP_GUARD
 from rankstep.fixes.vllm.take_turns import TAKE_TURNS
 from rankstep.fixes.vllm.tickets import TICKETS
-from rankstep.fixes.vllm.turns.hold import HOLD
 
 # vLLM's.
 FIXES = (

@@ -64,6 +64,9 @@ class Watcher:
             "_has_global_unfinished_reqs": self._vote,
             "_handle_client_request": self._message,
             "_notify_idle_state_callbacks": functools.partial(self._within, "call"),
+            # With the overlay, a call runs later than the loop reads it.
+            "_invoke_utility_method": functools.partial(self._within, "call"),
+            "wake_up": functools.partial(self._within, "call"),
             "resume_scheduler": functools.partial(self._within, "barrier"),
             "collective_rpc": self._rpc,
             "shutdown": self._shutdown,

@@ -47,6 +47,8 @@ class Checker:
         self._tokens_checked = 0
         self._control_calls = 0
         self._weights = Weights()
+        self._forwards: Counter[int] = Counter()
+        self._updates: Counter[int] = Counter()
         self._last_time = 0.0
 
     def feed(self, event: Event) -> None:
@@ -184,11 +186,13 @@ class Checker:
             )
 
     def _on_forward(self, rank: int) -> None:
+        self._forwards[rank] += 1
         if self._promises.repeated_pauses:
             self._promises.repeated_pauses.clear()
             self._violate(f"rank {rank} ran a forward in a group that was already paused")
 
     def _on_update(self, rank: int, version: int) -> None:
+        self._updates[rank] += 1
         if (due := self._weights.load(rank, version)) != version:
             self._violate(f"rank {rank} loads version {version} where a peer loaded {due}")
         if self.on_device[rank]:
@@ -202,10 +206,17 @@ class Checker:
             self._on_update(rank, event["version"])
         for other, other_place in self.places.items():
             if place == "update" and other_place in _FORWARDS:
-                self._violate(f"a forward on rank {other} overlaps the update on rank {rank}")
+                self._check_overlap(other, rank)
             elif place in _FORWARDS and other_place == "update":
-                self._violate(f"a forward on rank {rank} overlaps the update on rank {other}")
+                self._check_overlap(rank, other)
         self.places[rank] = place
+
+    def _check_overlap(self, stepping: int, updating: int) -> None:
+        """The last forward before the update may still be ending, and the first after it wait."""
+        forwards_ahead = self._forwards[stepping] - self._forwards[updating]
+        updates_behind = self._updates[updating] - self._updates[stepping]
+        if not (forwards_ahead <= 0 < updates_behind or updates_behind <= 0 < forwards_ahead):
+            self._violate(f"a forward on rank {stepping} overlaps the update on rank {updating}")
 
     def _on_end(self, event: Event) -> None:
         self.ending = event

@@ -21,6 +21,8 @@ from rankstep.patching.fix import Fix, Method, Wrap
 # Shared with `no-first-req`, so that the two halves stand or fall together.
 _RELIED_ON = (*LOOP_FUNCTIONS, f"{CLIENT}:DPAsyncMPClient.add_request_async")
 _TO_COORDINATOR = -1
+# A front end's word that the rank to which it sent a request has begun no wave. It has no answer.
+WAVE_OVERDUE = "rankstep_wave_overdue"
 
 
 def announce_wave(engine: Any) -> None:
@@ -35,8 +37,16 @@ def announce_if_due(engine: Any) -> None:
         announce_wave(engine)
 
 
+def _stand_in(engine: Any, wave: int) -> None:
+    """As safe as a request to this rank. If the peer is dead, the forward fails, as on stock."""
+    if wave >= engine.current_wave and not (engine.engines_running or engine.is_scheduler_paused()):
+        announce_wave(engine)
+
+
 def _announce_after(handle_client_request: Method) -> Method:
     def wrapper(self: Any, request_type: Any, request: Any) -> Any:
+        if request_type.name == "UTILITY" and request[2] == WAVE_OVERDUE:
+            return _stand_in(self, *request[3])
         result = handle_client_request(self, request_type, request)
         if agreed(self, ANNOUNCE.name):
             announce_if_due(self)

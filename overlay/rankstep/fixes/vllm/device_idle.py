@@ -29,11 +29,29 @@ def wait_for_device(engine: Any) -> None:
         elif (accelerator := __import__("torch").accelerator).is_available():
             accelerator.synchronize()
 
+    _after_new_forwards(engine, synchronize)
+
+
+def queue_wait_for_forwards(engine: Any) -> None:
+    """The workers' next call then finds no forward on the device. The engine does not wait."""
+
+    def synchronize(worker: Any) -> None:
+        # Not the whole device, where a transfer of the user's may be under way.
+        if (accelerator := __import__("torch").accelerator).is_available():
+            accelerator.current_stream().synchronize()
+        elif hasattr(worker, "synchronize_device"):
+            worker.synchronize_device()
+
+    _after_new_forwards(engine, synchronize, non_block=True)
+
+
+def _after_new_forwards(engine: Any, synchronize: Method, **how: bool) -> None:
     # Without a forward since, the device could only be busy with the user's own work.
-    if getattr(engine, "_rankstep_idle_since_wave", 0) != engine.current_wave:
-        engine._rankstep_idle_since_wave = engine.current_wave
+    step = engine.current_wave, engine.step_counter
+    if getattr(engine, "_rankstep_idle_at_step", (0, 0)) != step:
+        engine._rankstep_idle_at_step = step
         try:
-            engine.model_executor.collective_rpc(synchronize)
+            engine.model_executor.collective_rpc(synchronize, **how)
         except Exception as error:
             say(f"could not wait for the device, and went on as stock does: {error!r}")
 

@@ -9,17 +9,20 @@ Not needed from vLLM 0.33, which has no FIRST_REQ.
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import sys
 import weakref
 from typing import Any
 
-from rankstep.fixes.vllm.announce import ANNOUNCE
+from rankstep.fixes.vllm.announce import ANNOUNCE, WAVE_OVERDUE
 from rankstep.fixes.vllm.eras import CLIENT_MODULE
 from rankstep.fixes.vllm.roll_call import ROLL_CALL, Roll, after_roll_call, roll_of
-from rankstep.fixes.vllm.turns.calls import Kind, kind_of
+from rankstep.fixes.vllm.turns.messages import Kind, kind_of
 from rankstep.patching.fix import Fix, Method, Wrap
 
 _LEAVES_PAUSED = {Kind.PAUSE: True, Kind.SLEEP: True, Kind.RESUME: False, Kind.WAKE: False}
+_OVERDUE_SECONDS = 1.0
 
 
 class _FirstReqFilter:
@@ -30,6 +33,7 @@ class _FirstReqFilter:
         self._client: Any = weakref.proxy(client)
         self._roll = roll
         self.paused_by_this_client = False
+        self._watch: asyncio.TimerHandle | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._socket, name)
@@ -40,9 +44,24 @@ class _FirstReqFilter:
             # As on stock, so that a drain does not return before the coordinator has reported.
             # Paused ranks begin no wave, and the drain would wait for nothing.
             self._client.engines_running |= not self.paused_by_this_client
+            self._watch_wave(self._client.current_wave)
         else:
             self._roll.start()
             await self._socket.send(message)
+
+    def _watch_wave(self, wave: int) -> None:
+        loop = asyncio.get_running_loop()
+        if self._watch is None or self._watch.when() < loop.time():
+            self._watch = loop.call_later(_OVERDUE_SECONDS, self._tell_if_overdue, wave)
+
+    def _tell_if_overdue(self, wave: int) -> None:
+        """A rank that has died announces nothing, and only a forward would find that out."""
+        module = sys.modules[CLIENT_MODULE]
+        with contextlib.suppress(ReferenceError, module.EngineDeadError):
+            client = self._client
+            call = client.client_index, 0, WAVE_OVERDUE, (client.current_wave,)
+            for engine in client.core_engines if client.current_wave == wave else ():
+                client._send_input(module.EngineCoreRequestType.UTILITY, call, engine)
 
 
 def _install_filter(init: Method) -> Method:

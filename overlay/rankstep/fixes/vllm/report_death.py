@@ -14,7 +14,7 @@ from typing import Any
 
 from rankstep.fixes.vllm.eras import CLIENT, CLIENT_MODULE, needed_in
 from rankstep.fixes.vllm.roll_call import ROLL_CALL, after_roll_call, roll_of
-from rankstep.fixes.vllm.turns.calls import Kind, kind_of
+from rankstep.fixes.vllm.turns.messages import Kind, kind_of
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

@@ -17,7 +17,7 @@ from rankstep.fixes.vllm.eras import CORE, ENGINE_MODULE, needed_in
 from rankstep.fixes.vllm.local_repeat import LOCAL_REPEAT
 from rankstep.fixes.vllm.resume_guard import RESUME_GUARD
 from rankstep.fixes.vllm.sleep_guard import SLEEP_GUARD
-from rankstep.fixes.vllm.turns.rank import Rank
+from rankstep.fixes.vllm.turns.messages import Message
 from rankstep.fixes.vllm.turns.sequencer import Sequencer
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
@@ -25,6 +25,7 @@ from rankstep.patching.fix import Fix, Method, Wrap
 _RELIED_ON = (
     *SLEEP_GUARD.relies_on,
     f"{CORE}:EngineCore.is_sleeping",
+    f"{CORE}:EngineCoreProc._handle_inputs_while_waiting",
     f"{CORE}:EngineCoreProc._invoke_utility_method",
     f"{CORE}:EngineCoreProc._notify_idle_state_callbacks",
     f"{CORE}:EngineCoreProc.checkpoint_prepare",
@@ -34,12 +35,21 @@ _RELIED_ON = (
 
 def _through_sequencer(handle_client_request: Method) -> Method:
     def wrapper(self: Any, request_type: Any, request: Any) -> Any:
-        if request_type.name != "UTILITY" or not agreed(self, TAKE_TURNS.name):
+        if not agreed(self, TAKE_TURNS.name):
             return handle_client_request(self, request_type, request)
+        upstream = functools.partial(handle_client_request, self, request_type)
+        return self._rankstep_sequencer.receive(Message.read(request_type.name, request, upstream))
+
+    return wrapper
+
+
+def _then_run_what_is_due(process_input_queue: Method) -> Method:
+    def wrapper(self: Any) -> Any:
+        if not agreed(self, TAKE_TURNS.name):
+            return process_input_queue(self)
         if not hasattr(self, "_rankstep_sequencer"):
-            upstream = functools.partial(handle_client_request, self, request_type)
-            self._rankstep_sequencer = Sequencer(Rank(self, request_type, upstream))
-        return self._rankstep_sequencer.receive(request)
+            self._rankstep_sequencer = Sequencer(self)
+        return self._rankstep_sequencer.between_steps(functools.partial(process_input_queue, self))
 
     return wrapper
 
@@ -49,7 +59,10 @@ TAKE_TURNS = by_agreement(
         name="take-turns",
         summary="control calls run one at a time, and wait until every rank has them",
         module=ENGINE_MODULE,
-        wraps=(Wrap("DPEngineCoreProc", "_handle_client_request", _through_sequencer),),
+        wraps=(
+            Wrap("DPEngineCoreProc", "_handle_client_request", _through_sequencer),
+            Wrap("DPEngineCoreProc", "_process_input_queue", _then_run_what_is_due),
+        ),
         relies_on=_RELIED_ON,
         judge=needed_in(Era(), _RELIED_ON),
         needs=(ANNOUNCE.name, LOCAL_REPEAT.name, RESUME_GUARD.name, SLEEP_GUARD.name),

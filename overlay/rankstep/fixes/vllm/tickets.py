@@ -13,7 +13,7 @@ from typing import Any
 from rankstep.fixes.vllm.eras import CLIENT, CLIENT_MODULE, needed_in
 from rankstep.fixes.vllm.roll_call import ROLL_CALL, after_roll_call, roll_of
 from rankstep.fixes.vllm.take_turns import TAKE_TURNS
-from rankstep.fixes.vllm.turns.calls import with_ticket
+from rankstep.fixes.vllm.turns.messages import with_ticket
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

@@ -8,7 +8,7 @@ import os
 import random
 import signal
 
-from rankstep.stress.gates import confirm_paused, stepping_alone
+from rankstep.stress.gates import delivery, new_latch
 from rankstep.stress.group import Group, eventually
 from rankstep.stress.scenarios.scenario import Scenario
 
@@ -20,19 +20,26 @@ _PATIENCE_SECONDS = 24
 async def _kill(role: str, group: Group, rng: random.Random) -> None:
     rank = rng.randrange(group.dp)
     [victim, *_] = group.pids(role, None if role == "coordinator" else rank)
-    async with stepping_alone(group, rank) as alone:
-        pause = asyncio.create_task(group.pause("keep", may_fail_with=""))
-        if await confirm_paused(group, group.peers_of(rank)) and alone and not pause.done():
-            group.reached(KILLED_DURING_PAUSE)
-        os.kill(victim, signal.SIGKILL)
-        # The coordinator stays held, so that the pause cannot end by itself.
-        reader = group.llm.engine_core.resources.output_queue_task
-        for _ in range(_PATIENCE_SECONDS if role != "coordinator" else 0):
-            # Once the front end has stopped reading answers, patience cannot bring one.
-            if await eventually(lambda: pause.done() or reader.done(), 1):
-                break
-            group.history.record("waiting")
-        group.expect(not await pause, f"the pause succeeded although the {role} was dead")
+    await group.settle()
+    # A rank that is kept busy does not read the pause, which so cannot end before the kill.
+    latch = new_latch()
+    busy = group.ask(rank, "collective_rpc", "hold_at_latch", None, (str(latch),))
+    busy.add_done_callback(lambda call: call.cancelled() or call.exception())
+    held = await eventually(latch.exists)
+    pause = asyncio.create_task(group.pause("keep", may_fail_with=""))
+    await delivery()
+    if held and not pause.done():
+        group.reached(KILLED_DURING_PAUSE)
+    os.kill(victim, signal.SIGKILL)
+    await delivery()
+    latch.unlink(missing_ok=True)
+    reader = group.llm.engine_core.resources.output_queue_task
+    for _ in range(_PATIENCE_SECONDS):
+        # Once the front end has stopped reading answers, patience cannot bring one.
+        if await eventually(lambda: pause.done() or reader.done(), 1):
+            break
+        group.history.record("waiting")
+    group.expect(not await pause, f"the pause succeeded although the {role} was dead")
 
 
 def _scenario(name: str, role: str) -> Scenario:

@@ -1,64 +1,100 @@
-"""A barrier in the group's store that never blocks, and that a rank can leave until it is full.
+"""Before a vote or a barrier, a rank makes sure that its peers are bound for it too.
 
-One counter holds the ranks that are present, how many of them raised a flag, and whether the
-meeting was called off. So every rank sees the same outcome, at a cost that does not grow with
-the group.
+A meeting is a log in the store. It takes place at the first record after which all ranks are
+present, so each rank comes to the same answer, and one can leave until then.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import time
+from collections.abc import Generator
+from typing import NamedTuple
 
-_FLAG = 1 << 20
-_CALLED_OFF = 1 << 40
+from rankstep.fixes.vllm.turns.linger import BUSY_SECONDS, linger
+from rankstep.fixes.vllm.turns.store import Store
+
+# A wait that yields to the engine's loop, which goes on serving and stepping.
+Waiting = Generator[None, None, None]
 
 
-class Meeting:
-    def __init__(self, store: Any, rank: int, size: int, name: str, flag: bool) -> None:
-        self.key = f"rankstep/meeting/{name}"
+class PeersMissing(Exception):
+    """Some ranks have not been sent the call, or have failed it."""
+
+
+class _Attendance(NamedTuple):
+    absent: list[int]
+    refusal: str | None
+
+
+class Meetings:
+    """One rank's meetings. Every rank attends each of them once, in the same order."""
+
+    def __init__(self, store: Store, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
-        self._share = 1 + _FLAG * flag
-        self._seen = {rank}
-        store.set(_whereabouts(rank), self.key)
-        self._value: int = store.add(self.key, self._share)
+        self._number = 0
+
+    def attend(self, purpose: str, ticket: str, seconds: float) -> Waiting:
+        """Wait for the peers. With a ticket they are sure to come, so a late one is no error."""
+        deadline = time.monotonic() + seconds
+        self._store.post(self._key, self._rank, "here", purpose, ticket)
+        if not linger(lambda: not self._look(purpose, ticket).absent, BUSY_SECONDS):
+            while (seen := self._look(purpose, ticket)).absent:
+                if seen.refusal:
+                    raise PeersMissing(seen.refusal)
+                if time.monotonic() > deadline:
+                    # A collective waits for a slow peer, and fails on a dead one, as on stock.
+                    if not ticket:
+                        self._leave(purpose, seconds)
+                    break
+                yield
+        self._pass()
+
+    def promise(self, purpose: str) -> None:
+        """For a rank that is on its way to the collective already."""
+        self._store.post(self._key, self._rank, "here", purpose, "")
+        self._pass()
+
+    def refuse(self, ticket: str, reason: str) -> None:
+        """This rank will not come for that call, so all who do come fail it."""
+        if ticket:
+            self._store.post(self._key, self._rank, "refuses", reason, ticket)
+
+    def _leave(self, purpose: str, seconds: float) -> None:
+        self._store.post(self._key, self._rank, "left", purpose, "")
+        if absent := self._look(purpose, "").absent:
+            raise PeersMissing(
+                f"rankstep: rank {', '.join(map(str, absent))} did not take up this call within "
+                f"{seconds:g} s (RANKSTEP_PEER_TIMEOUT), so no rank has paused or resumed for it. "
+                "Send it to all servers at once, not in turn"
+            )
+
+    def _look(self, purpose: str, own_ticket: str) -> _Attendance:
+        present: dict[int, str] = {}
+        refusals: dict[str, str] = {}
+        # A peer that gave up a moment before this rank was not missing.
+        seen: set[int] | None = None
+        for rank, deed, words, ticket in self._store.read(self._key):
+            if deed == "refuses":
+                refusals.setdefault(ticket, words)
+                present = {peer: its for peer, its in present.items() if its != ticket}
+            elif deed == "left":
+                present.pop(rank, None)
+            elif words == purpose and ticket not in refusals:
+                present[rank] = ticket
+                seen = set(present) | (set() if rank == self._rank else seen or set())
+                if len(present) == self._size:
+                    # A refused call has no part in a later meeting.
+                    if own_ticket not in refusals:
+                        return _Attendance([], None)
+                    break
+        ranks = set(range(self._size))
+        absent = ranks - (seen or set()) or ranks - set(present) - {self._rank} or ranks
+        return _Attendance(sorted(absent), refusals.get(own_ticket))
+
+    def _pass(self) -> None:
+        self._store.release(self._key, [self._key], self._size)
+        self._number += 1
 
     @property
-    def full(self) -> bool:
-        return self._value % _FLAG == self._size
-
-    @property
-    def called_off(self) -> bool:
-        return self._value >= _CALLED_OFF
-
-    @property
-    def flags(self) -> int:
-        return self._value % _CALLED_OFF // _FLAG
-
-    def look(self) -> bool:
-        """Whether it is full now."""
-        self._value = self._store.add(self.key, 0)
-        return self.full
-
-    def leave(self, *, call_off: bool = False) -> bool:
-        """False if the last rank came first. Then the meeting has taken place, for all."""
-        while True:
-            if self.look():
-                return False
-            rest = self._value - self._share + _CALLED_OFF * call_off
-            # Only the new value comes back. Leading zeros tell this rank's write from a peer's.
-            signed = "0" * (self._rank + 1) + str(rest)
-            if self._store.compare_set(self.key, str(self._value), signed) == signed.encode():
-                self._store.set(_whereabouts(self._rank), "elsewhere")
-                return True
-
-    def absentees(self) -> list[int]:
-        """The ranks that were not present at this or any earlier asking."""
-        for rank in set(range(self._size)) - self._seen:
-            key = _whereabouts(rank)
-            if self._store.check([key]) and self._store.get(key) == self.key.encode():
-                self._seen.add(rank)
-        return sorted(set(range(self._size)) - self._seen)
-
-
-def _whereabouts(rank: int) -> str:
-    return f"rankstep/whereabouts/{rank}"
+    def _key(self) -> str:
+        return f"rankstep/meeting/{self._number}"

@@ -1,22 +1,24 @@
-"""Control calls: which utility methods they are, their tickets, and their order."""
+"""What a front end sends to an engine, which of it is a control call, and the calls' tickets."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 
 class Kind(Enum):
+    """The kinds of control call: those that can lead a rank into a collective."""
+
     PAUSE = auto()
     SLEEP = auto()
     PREPARE = auto()
     RESUME = auto()
     WAKE = auto()
     RPC = auto()
-    OTHER = auto()
+    MEMORY = auto()
 
 
 _KINDS = {
@@ -27,8 +29,10 @@ _KINDS = {
     "resume_scheduler": Kind.RESUME,
     "wake_up": Kind.WAKE,
     "collective_rpc": Kind.RPC,
-    "checkpoint_restore": Kind.OTHER,
-    "release_kv_cache_memory": Kind.OTHER,
+    "execute_dummy_batch": Kind.RPC,
+    "barrier": Kind.RPC,
+    "checkpoint_restore": Kind.MEMORY,
+    "release_kv_cache_memory": Kind.MEMORY,
 }
 _last_ticket_time = 0
 
@@ -42,29 +46,41 @@ def with_ticket(method: str, front_end: int) -> str:
     global _last_ticket_time
     if method not in _KINDS:
         return method
-    # Any order that all ranks share would do. The clock makes it fair between front ends.
+    # Not a count from zero, which a restarted front end would repeat.
     _last_ticket_time = max(time.monotonic_ns(), _last_ticket_time + 1)
-    return f"{method}@{_last_ticket_time:020d}.{front_end}"
+    return f"{method}@{_last_ticket_time}.{front_end}"
 
 
-@dataclass(frozen=True)
-class Call:
-    front_end: int
-    id: int
-    method: str
-    args: Sequence[Any]
-    # Empty if the call may have gone to only some of the ranks.
-    ticket: str
-    arrival: int
+@dataclass(eq=False)
+class Message:
+    """What an engine has read: a request, an abort, a utility call or a wake-up."""
+
+    type: str
+    request: Any
+    upstream: Callable[[Any], Any]
+    # An abort does not say who sent it.
+    front_end: int | None = None
+    method: str = ""
+    args: Sequence[Any] = ()
+    kind: Kind | None = None
+    # Only a call that has gone to every rank has one.
+    ticket: str = ""
+    # Whether the group has given it its place in the order.
+    placed: bool = False
+    answered: bool = False
+
+    @classmethod
+    def read(cls, type: str, request: Any, upstream: Callable[[Any], Any]) -> Message:
+        if type != "UTILITY":
+            return cls(type, request, upstream, request[0].client_index if type == "ADD" else None)
+        front_end, call_id, name, args = request
+        method, _, ticket = name.partition("@")
+        as_on_stock = front_end, call_id, method, args
+        return cls(type, as_on_stock, upstream, front_end, method, args, kind_of(method), ticket)
 
     @property
-    def kind(self) -> Kind:
-        return _KINDS[self.method]
-
-    @property
-    def order(self) -> tuple[str, int]:
-        """Calls without a ticket go first, or ranks could wait for each other at different ones."""
-        return self.ticket, self.arrival
+    def needs_place(self) -> bool:
+        return bool(self.ticket) and not self.placed
 
     @property
     def mode(self) -> object:
