@@ -11,6 +11,7 @@ _VLLM = "https://github.com/vllm-project/vllm"
 class Change(str, Enum):
     """Upstream changes that bring or end a hazard. They are found in the code, not the version."""
 
+    SHUTDOWN_DRAINS = "the shutdown_timeout of vLLM 0.18"
     OLD_WAVE_JOINED = "the handling of a late request of vLLM 0.19"
     PAUSE_BY_VOTE = "the two-phase pause of vLLM 0.21"
     TOKENS_COUNTED = "the count of tokens in flight of vLLM 0.22"

@@ -87,17 +87,18 @@ def rankstep_forward_times(worker: Any) -> dict[str, Any]:
         worker._rankstep_forward_ends = deque(maxlen=_MOST_FORWARDS)
         for name in ("execute_model", "execute_dummy_batch"):
             setattr(worker, name, _logged(getattr(worker, name), worker._rankstep_forward_ends))
-    ends = list(worker._rankstep_forward_ends)
+    log = list(worker._rankstep_forward_ends)
     worker._rankstep_forward_ends.clear()
-    return {"now": time.time(), "ends": ends}
+    dummies = [moment for moment, is_dummy in log if is_dummy]
+    return {"now": time.time(), "ends": [moment for moment, _ in log], "dummy_ends": dummies}
 
 
-def _logged(forward: Method, ends: deque[float]) -> Method:
+def _logged(forward: Method, ends: deque[tuple[float, bool]]) -> Method:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         result = forward(*args, **kwargs)
         step = next(iter((*args, *kwargs.values())), None)
         if getattr(step, "total_num_scheduled_tokens", 1):
-            ends.append(time.time())
+            ends.append((time.time(), step is None))
         return result
 
     return wrapper

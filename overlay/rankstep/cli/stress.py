@@ -51,7 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--pp", type=integer(1, _MAX_SIZE), metavar="N", help="vllm: the number of pipeline stages")
     add("--forward-ms", type=forward_time, metavar="MS", help="added to a CPU worker's forward")
     add("--topology", type=str.lower, metavar="NAME", help="default: each scenario's own")
-    add("--plan", metavar="STEPS", help="steps for explore to repeat, as a failed one prints them")
+    add("--plan", metavar="STEPS", help="steps for explore or differential to repeat")
     add(
         "--shrink",
         type=integer(0, 1000),

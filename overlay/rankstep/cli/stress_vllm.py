@@ -12,14 +12,17 @@ from rankstep.cli.stress_plan import Run, known_names, refuse_options, require_h
 from rankstep.errors import UsageError
 from rankstep.exposure import Status, find_package, find_trigger, outside_installed, stock_statuses
 from rankstep.stress.controls import CONTROLS
+from rankstep.stress.differential.steps import parse_steps
 from rankstep.stress.layout import TOPOLOGIES
 from rankstep.stress.options import MAX_PP, MAX_RANKS, MAX_TP, OVERLAY, Options
 from rankstep.stress.plan import parse_plan, write_plan
 from rankstep.stress.scenarios import SCENARIOS
+from rankstep.stress.scenarios.differential import DIFFERENTIAL
 from rankstep.stress.scenarios.scenario import Scenario
 
+_OFFERED = SCENARIOS | {DIFFERENTIAL.name: DIFFERENTIAL}
 LISTING = {
-    "scenarios": {name: scenario.summary for name, scenario in SCENARIOS.items()},
+    "scenarios": {name: scenario.summary for name, scenario in _OFFERED.items()},
     "controls": {name: control.summary for name, control in CONTROLS.items()},
     "topologies": TOPOLOGIES,
 }
@@ -31,8 +34,19 @@ def plan(arguments: argparse.Namespace, options: Options) -> Run:
         return stress_real.plan(arguments, options)
     real = (*stress_real.OPTIONS, *stress_real.LAUNCH_OPTIONS, "timeout")
     refuse_options(arguments, real, "is for --model or --url")
-    steps = None if arguments.plan is None else write_plan(parse_plan(arguments.plan))
-    return plan_cpu_cluster(replace(options, scenarios=_chosen_scenarios(arguments), plan=steps))
+    chosen = _chosen_scenarios(arguments)
+    if DIFFERENTIAL.name in chosen and (arguments.duration or not arguments.compare):
+        raise UsageError("differential needs --compare, and takes --cycles but no --duration")
+    steps = None if arguments.plan is None else _checked_plan(arguments.plan, chosen)
+    return plan_cpu_cluster(replace(options, scenarios=chosen, plan=steps))
+
+
+def _checked_plan(text: str, chosen: tuple[str, ...]) -> str:
+    if ("explore" in chosen) == (DIFFERENTIAL.name in chosen):
+        raise UsageError("--plan is for the scenario explore or differential; name one of them")
+    if "explore" in chosen:
+        return write_plan(parse_plan(text))
+    return ",".join(step.text for step in parse_steps(text))
 
 
 def plan_cpu_cluster(options: Options) -> Run:
@@ -51,9 +65,9 @@ def plan_cpu_cluster(options: Options) -> Run:
 
 
 def _chosen_scenarios(arguments: argparse.Namespace) -> tuple[str, ...]:
-    chosen = known_names(arguments.scenarios, SCENARIOS)
+    chosen = known_names(arguments.scenarios, _OFFERED)
     for name in chosen:
-        if misfit := _misfit(SCENARIOS[name], arguments.topology):
+        if misfit := _misfit(_OFFERED[name], arguments.topology):
             raise UsageError(f"{name} {misfit}")
     fitting = [name for name, s in SCENARIOS.items() if not _misfit(s, arguments.topology)]
     if arguments.all:
@@ -62,8 +76,6 @@ def _chosen_scenarios(arguments: argparse.Namespace) -> tuple[str, ...]:
         absent = (Status.FIXED_UPSTREAM, Status.NOT_APPLICABLE)
         idle = {hazard for hazard, status in stock_statuses().items() if status in absent}
         chosen = [name for name in fitting if SCENARIOS[name].by_default and name not in idle]
-    if arguments.plan is not None and "explore" not in chosen:
-        raise UsageError("--plan is for the scenario explore; name it too")
     return tuple(dict.fromkeys(chosen))
 
 

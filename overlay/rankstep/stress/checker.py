@@ -37,6 +37,7 @@ class Checker:
         self.on_device: Counter[int] = Counter()
         # The steps of the cycle that failed first, where a scenario records its steps.
         self.plan: str | None = None
+        self.last_plan: str | None = None
         self.requests: dict[str, _Request] = {}
         self.places: dict[int, str] = {}
         self.ending: Event = {}
@@ -61,8 +62,9 @@ class Checker:
             case "cycle":
                 self.cycles += 1
                 self._promises.end_cycle()
-            case "plan" if not self._violations:
-                self.plan = event["steps"]
+            case "plan":
+                self.last_plan = event["steps"]
+                self.plan = self.plan if self._violations else self.last_plan
             case "violation":
                 self._violate(event["message"])
             case "cancel":

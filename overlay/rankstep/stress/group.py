@@ -38,6 +38,7 @@ class Group:
         self.history_path = history_path
         self.history = Writer(history_path)
         self.open_requests: dict[str, asyncio.Task[None]] = {}
+        self._begun: set[str] = set()
         self.versions = itertools.count(1)
         # None over HTTP, where a scenario cannot look into the front end.
         self.llm: Any = servers[0].llm if isinstance(servers[0], InProcessServer) else None
@@ -170,6 +171,10 @@ class Group:
         sent = self.llm.engine_core.reqs_in_flight
         return any(name.partition("-")[0] == request_id for name in sent)
 
+    def begun(self, request_id: str) -> bool:
+        """Whether it is open, and has had a token."""
+        return request_id in self._begun
+
     def unanswered_calls(self) -> int:
         return len(self.llm.engine_core.utility_results)
 
@@ -191,6 +196,7 @@ class Group:
         try:
             async for new_tokens, reason in chunks:
                 tokens += new_tokens
+                self._begun.add(request_id)
                 if reason:
                     outcome = _OUTCOMES.get(reason, f"finish reason {reason}")
                     self.history.record("finish", id=request_id, outcome=outcome, tokens=tokens)
@@ -203,6 +209,7 @@ class Group:
                 "finish", id=request_id, outcome=outcome, tokens=tokens, error=cause
             )
         finally:
+            self._begun.discard(request_id)
             del self.open_requests[request_id]
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 # An arm is the code under test: one of these, or the name of a negative control.
 STOCK = "stock"
 OVERLAY = "overlay"
+BOTH = "stock, then the overlay"
 # The overlay with this switch, for `rankstep bench`.
 FAST_PAUSE = "fast-pause"
 MAX_RANKS = 8
@@ -41,11 +42,14 @@ class Options:
     pp: int = 1
     # What each forward of the CPU worker takes on top of its work.
     forward_ms: int = 0
+    # The number of the first cycle, for a scenario that goes on where another cluster stopped.
+    first_cycle: int = 1
 
 
 def replay_command(scenario: str, arm: str, options: Options) -> str:
     words = ["rankstep", "stress", scenario]
-    words += [] if arm == OVERLAY else ["--stock"] if arm == STOCK else ["--control", arm]
+    flags = {OVERLAY: [], STOCK: ["--stock"], BOTH: ["--compare"]}
+    words += flags.get(arm, ["--control", arm])
     words += [] if options.async_scheduling else ["--no-async-scheduling"]
     defaults = Options((), ())
     for name in ("topology", "dp", "tp", "pp", "forward_ms", "start_method", "plan"):

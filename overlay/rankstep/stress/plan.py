@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from rankstep.errors import UsageError
@@ -58,17 +58,25 @@ def write_plan(plan: list[Step]) -> str:
 
 
 def parse_plan(text: str) -> list[Step]:
+    return [parse_step(word, _ARGUMENTS) for word in split_plan(text)]
+
+
+def split_plan(text: str) -> list[str]:
     words = text.lower().replace(",", " ").split()
     if not 0 < len(words) <= MAX_STEPS:
         raise UsageError(f"--plan needs from 1 to {MAX_STEPS} steps, not {len(words)}")
-    plan = [Step(*word.split(":", 1)) for word in words]
-    for word, (verb, argument) in zip(words, plan, strict=True):
-        if verb not in _ARGUMENTS:
-            raise UsageError(f"--plan has the step {word!r}; use {', '.join(_ARGUMENTS)}")
-        if not re.fullmatch(_ARGUMENTS[verb], argument, re.ASCII):
-            takes = _ARGUMENTS[verb] or "no argument"
-            raise UsageError(f"--plan has the step {word!r}; {verb} takes {takes}")
-    return plan
+    return words
+
+
+def parse_step(word: str, arguments: Mapping[str, str]) -> Step:
+    """`arguments` has a pattern for each verb."""
+    verb, argument = step = Step(*word.split(":", 1))
+    if verb not in arguments:
+        raise UsageError(f"--plan has the step {word!r}; use {', '.join(arguments)}")
+    if not re.fullmatch(arguments[verb], argument, re.ASCII):
+        takes = arguments[verb] or "no argument"
+        raise UsageError(f"--plan has the step {word!r}; {verb} takes {takes}")
+    return step
 
 
 def shrink(plan: list[Step], fails: Callable[[list[Step]], bool], trials: int) -> list[Step]:

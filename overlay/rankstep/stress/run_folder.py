@@ -55,7 +55,7 @@ class RunFolder:
 
     def new_history(self, arm: str, scenario: str) -> Path:
         path = self.path / arm / scenario / history.FILE_NAME
-        path.parent.mkdir()
+        path.parent.mkdir(parents=True)
         path.touch()
         return path
 

@@ -17,6 +17,7 @@ from rankstep.exposure import Status, stock_statuses
 from rankstep.stress.arms import RECORDS, await_diagnosis
 from rankstep.stress.checker import Checker
 from rankstep.stress.cpu.cluster import Cluster
+from rankstep.stress.differential.check import run_differential
 from rankstep.stress.display import Display
 from rankstep.stress.hang import HangWatch, describe_waits
 from rankstep.stress.history import Reader, Writer
@@ -24,6 +25,7 @@ from rankstep.stress.options import Options, replay_command
 from rankstep.stress.plan import Step, parse_plan, shrink, write_plan
 from rankstep.stress.run_folder import RunFolder
 from rankstep.stress.scenarios import RUNNABLE
+from rankstep.stress.scenarios.differential import DIFFERENTIAL
 from rankstep.stress.scenarios.scenario import Scenario
 from rankstep.stress.verdict import conclude
 
@@ -75,6 +77,10 @@ def _run_arm(arm: str, folder: RunFolder, display: Display) -> None:
     with closing(Cluster(folder.new_arm_folder(arm), arm, options, first)) as cluster:
         bench = _Bench(arm, cluster, folder, display)
         for scenario in itertools.chain(*by_layout.values()):
+            if scenario is DIFFERENTIAL:
+                folder.add(run_differential(bench.run, arm, options, folder.path))
+                display.finished(folder.results[-1])
+                continue
             checker = Checker()
             try:
                 bench.run(scenario, scenario.name, checker)

@@ -21,6 +21,7 @@ DP_ENGINE = f"{CORE}:DPEngineCoreProc"
 
 # For each change: a function, some code, and whether the change put that code in or took it out.
 _SIGNS = {
+    Change.SHUTDOWN_DRAINS: (f"{DP_ENGINE}.run_busy_loop", "_handle_shutdown", True),
     Change.OLD_WAVE_JOINED: (f"{DP_ENGINE}.add_request", "engines_running = True", True),
     Change.PAUSE_BY_VOTE: (f"{DP_ENGINE}._handle_client_request", "ignore_start_dp_wave", True),
     Change.TOKENS_COUNTED: (

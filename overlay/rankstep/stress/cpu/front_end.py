@@ -13,11 +13,16 @@ from rankstep.stress.cpu.moe import register_model
 from rankstep.stress.layout import Layout
 from rankstep.stress.options import Options
 
+# After SIGTERM the engines finish their requests.
+_SHUTDOWN_SECONDS = 40
+
 
 def start_front_end(layout: Layout, options: Options, **overrides: Any) -> Any:
     register_model()
     arguments = engine_arguments(layout, options)
     arguments |= {"model": environment.MODEL_FOLDER, "skip_tokenizer_init": True}
+    if hasattr(AsyncEngineArgs, "shutdown_timeout"):
+        arguments["shutdown_timeout"] = _SHUTDOWN_SECONDS
     if layout.topology == "ray":
         from rankstep.stress.cpu.local_ray import start_ray
 

@@ -21,6 +21,7 @@ from rankstep.stress import model
 from rankstep.stress.cpu import probe
 from rankstep.stress.cpu.batch import Batch
 from rankstep.stress.cpu.device import DeviceQueue
+from rankstep.stress.cpu.effects import EffectHooks
 from rankstep.stress.cpu.environment import (
     BLOCK_SIZE,
     FORWARD_MS_VARIABLE,
@@ -28,17 +29,16 @@ from rankstep.stress.cpu.environment import (
     MAX_MODEL_LENGTH,
     MAX_SEQUENCES,
 )
-from rankstep.stress.cpu.hooks import ScenarioHooks
 from rankstep.stress.cpu.moe import ExpertShard
 from rankstep.stress.history import Writer
 
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
-# Room for every sequence at full length, and vLLM's null block.
-_BLOCKS = MAX_SEQUENCES * MAX_MODEL_LENGTH // BLOCK_SIZE + 1
+# Room for four sequences at full length, or all at the usual, and vLLM's null block.
+_BLOCKS = 4 * MAX_MODEL_LENGTH // BLOCK_SIZE + 1
 _NO_TOKENS = torch.zeros(0, model.HIDDEN, dtype=torch.int64)
 
 
-class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc]
+class HarnessWorker(EffectHooks, worker_base.WorkerBase):  # type: ignore[misc]
     """The last pipeline stage computes the tokens. An earlier one only communicates like it."""
 
     # Also in the arm that has rankstep off.
@@ -50,7 +50,7 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
         tp, pp = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         self._dp_rank, self._stage = parallel.data_parallel_rank, self.rank // tp
         self._is_last_stage = self._stage == pp - 1
-        self._worker_number = self.rank
+        self._worker_number, self._workers_of_rank = self.rank, tp * pp
         self._forward_seconds = int(os.environ.get(FORWARD_MS_VARIABLE, 0)) / 1000 / pp
         self._device_queue = DeviceQueue()
         self._next_wake_fails = False
@@ -117,9 +117,6 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
 
-    def reset_encoder_cache(self) -> None:
-        """The model has no encoder."""
-
     def synchronize_device(self) -> None:
         self._device_queue.synchronize()
 
@@ -165,6 +162,7 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
         self._device_queue.launch(on_device)
 
     def sleep(self, level: int = 1) -> None:
+        self._effect("sleep")
         self.discard(("weights", "kv_cache"))
 
     def discard(self, tags: Iterable[str]) -> None:
@@ -175,6 +173,7 @@ class HarnessWorker(ScenarioHooks, worker_base.WorkerBase):  # type: ignore[misc
         if self._next_wake_fails:
             self._next_wake_fails = False
             raise MemoryError("no room to wake up")
+        self._effect(f"wake {tags}")
         self._released -= set(tags or self._released)
 
     def checkpoint_prepare(self) -> None:

@@ -2,9 +2,11 @@
 
 from rankstep.stress.scenarios.abort_races_wave import ABORT_RACES_WAVE
 from rankstep.stress.scenarios.abort_while_paused import ABORT_WHILE_PAUSED
+from rankstep.stress.scenarios.as_on_stock import AS_ON_STOCK
 from rankstep.stress.scenarios.back_to_back import BACK_TO_BACK
 from rankstep.stress.scenarios.bench import BENCH
 from rankstep.stress.scenarios.deaths import DEATHS
+from rankstep.stress.scenarios.differential import DIFFERENTIAL, DIFFERENTIAL_SHUTDOWN
 from rankstep.stress.scenarios.duplicate_resume import DUPLICATE_RESUME
 from rankstep.stress.scenarios.explore import EXPLORE
 from rankstep.stress.scenarios.forward_while_asleep import FORWARD_WHILE_ASLEEP
@@ -20,6 +22,7 @@ from rankstep.stress.scenarios.request_races_resume import REQUEST_RACES_RESUME
 from rankstep.stress.scenarios.retries import RETRIES
 from rankstep.stress.scenarios.rpc_order import RPC_ORDER
 from rankstep.stress.scenarios.separate_servers import (
+    FROZEN_STORE,
     INDEPENDENT_UPDATE,
     ONE_BY_ONE,
     RETRIED_PAUSE,
@@ -55,9 +58,11 @@ SCENARIOS = {
         RETRIED_PAUSE,
         ONE_BY_ONE,
         RPC_ORDER,
+        FROZEN_STORE,
         *FRAMEWORKS,
+        *AS_ON_STOCK,
         *DEATHS,
     )
 }
-# With the one that only `rankstep bench` offers.
-RUNNABLE = SCENARIOS | {BENCH.name: BENCH}
+# With those that compare arms, and so are no part of `--all`.
+RUNNABLE = SCENARIOS | {s.name: s for s in (BENCH, DIFFERENTIAL, DIFFERENTIAL_SHUTDOWN)}

@@ -17,6 +17,7 @@ _INTERVAL = 32
 _STEADY_REQUESTS, _STEADY_TOKENS = 4, 48
 _LOAD_REQUESTS, _LOAD_TOKENS = 2, 200
 _SLOW_MEASURES_EVERY = 5
+_POLLERS, _POLL_SECONDS = 3, 0.05
 # For the coordinator's news to reach the front end.
 _REST_SECONDS = 0.1
 
@@ -27,6 +28,7 @@ class _Stopwatch:
         self._forward_seconds = 0.0
         self._spans: list[tuple[str, float, float]] = []
         self._forward_ends: list[float] = []
+        self._dummy_ends: list[float] = []
 
     async def cycle(self, group: Group, rng: random.Random) -> None:
         with_slow_measures = self._cycles % _SLOW_MEASURES_EVERY == 0
@@ -40,6 +42,7 @@ class _Stopwatch:
             if group.llm:
                 async with self._timed("drain"):
                     await group.llm.wait_for_requests_to_drain()
+            await self._polled_traffic(group, rng)
         await self._under_load(group, rng)
         await asyncio.sleep(_REST_SECONDS)
         async with self._timed("idle-pause"):
@@ -49,7 +52,7 @@ class _Stopwatch:
         for name, start, end in self._spans:
             forwards = sum(start < moment <= end for moment in self._forward_ends)
             group.history.record("sample", name=name, value=1000 * (end - start), forwards=forwards)
-        self._spans, self._forward_ends = [], []
+        self._spans, self._forward_ends, self._dummy_ends = [], [], []
 
     async def _steady_traffic(self, group: Group) -> None:
         start = time.monotonic()
@@ -58,6 +61,28 @@ class _Stopwatch:
         seconds = time.monotonic() - start
         self._forward_seconds = seconds / _STEADY_TOKENS
         group.history.record("sample", name="throughput", value=requests * _STEADY_TOKENS / seconds)
+
+    async def _polled_traffic(self, group: Group, rng: random.Random) -> None:
+        async def poll() -> None:
+            await asyncio.sleep(rng.uniform(0, _POLL_SECONDS))
+            while group.open_requests:
+                async with self._timed("polled-rpc"):
+                    await self._fetch_forwards(group)
+                await asyncio.sleep(_POLL_SECONDS)
+
+        await self._fetch_forwards(group)
+        start, earlier = time.monotonic(), len(self._forward_ends)
+        requests = _submit(group, _STEADY_REQUESTS, _STEADY_TOKENS)
+        pollers = asyncio.gather(*(poll() for _ in range(_POLLERS)))
+        await group.drain()
+        rate = requests * _STEADY_TOKENS / (time.monotonic() - start)
+        await pollers
+        await self._fetch_forwards(group)
+        # Rank 0 has live requests from its first real forward to its last.
+        real = set(self._forward_ends[earlier:]) - set(self._dummy_ends)
+        dummies = sum(min(real) < moment < max(real) for moment in self._dummy_ends)
+        group.history.record("sample", name="polled-throughput", value=rate)
+        group.history.record("sample", name="polled-dummies", value=dummies)
 
     async def _under_load(self, group: Group, rng: random.Random) -> None:
         _submit(group, _LOAD_REQUESTS, _LOAD_TOKENS)
@@ -89,6 +114,7 @@ class _Stopwatch:
         # The worker's clock is corrected only as far as it is sure to be wrong.
         shift = min(max(log["now"], sent), time.time()) - log["now"]
         self._forward_ends += [moment + shift for moment in log["ends"]]
+        self._dummy_ends += [moment + shift for moment in log["dummy_ends"]]
 
     @asynccontextmanager
     async def _timed(self, name: str) -> AsyncIterator[None]:

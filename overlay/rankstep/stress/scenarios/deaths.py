@@ -1,18 +1,21 @@
-"""A process is killed during a pause. The caller must get an error within 30 s."""
+"""A process is killed. The caller must get an error within 30 s."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import os
 import random
 import signal
 
+from rankstep.hazards import Change, Era
 from rankstep.stress.gates import delivery, new_latch
 from rankstep.stress.group import Group, eventually
 from rankstep.stress.scenarios.scenario import Scenario
 
 KILLED_DURING_PAUSE = "killed-during-pause"
+KILLED_WHILE_IDLE = "killed-while-idle"
 # With the silence that then counts as a hang, this makes 30 s.
 _PATIENCE_SECONDS = 24
 
@@ -42,6 +45,25 @@ async def _kill(role: str, group: Group, rng: random.Random) -> None:
     group.expect(not await pause, f"the pause succeeded although the {role} was dead")
 
 
+async def _kill_idle_node(group: Group, _: random.Random) -> None:
+    # Listing the scenarios must need no extra.
+    import psutil
+
+    await group.settle()
+    [engine] = group.pids("engine", 1)
+    for pid in (psutil.Process(engine).ppid(), engine):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    await delivery()
+    group.reached(KILLED_WHILE_IDLE)
+    request = group.open_requests[group.submit(1)]
+    for _second in range(_PATIENCE_SECONDS):
+        if await eventually(request.done, 1):
+            break
+        group.history.record("waiting")
+    await request
+
+
 def _scenario(name: str, role: str) -> Scenario:
     return Scenario(
         name=name,
@@ -57,4 +79,14 @@ DEATHS = (
     _scenario("silent-death", "engine"),
     _scenario("worker-death", "worker"),
     _scenario("coordinator-death", "coordinator"),
+    Scenario(
+        name="idle-node-death",
+        summary="an idle headless node is killed; a request to its rank must fail within 30 s",
+        races=(KILLED_WHILE_IDLE,),
+        default_cycles=1,
+        cycle=_kill_idle_node,
+        topologies=("headless",),
+        era=Era(until=Change.NO_FIRST_REQ),
+        kills_group=True,
+    ),
 )

@@ -50,7 +50,8 @@ class Scenario:
     async def run(self, group: Group, options: Options) -> None:
         cycle = self.replay(options.plan) if self.replay and options.plan else self.cycle
         started = time.monotonic()
-        for number in itertools.islice(itertools.count(1), self.planned_cycles(options)):
+        numbers = itertools.count(options.first_cycle)
+        for number in itertools.islice(numbers, self.planned_cycles(options)):
             await cycle(group, random.Random(f"{options.seed}/{number}"))
             group.history.record("cycle", number=number)
             if group.stopping:

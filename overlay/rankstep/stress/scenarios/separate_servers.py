@@ -6,6 +6,7 @@ import asyncio
 import random
 
 from rankstep.hazards import Change, Era
+from rankstep.stress.gates import process_held
 from rankstep.stress.group import Group
 from rankstep.stress.scenarios.scenario import Scenario
 
@@ -38,6 +39,15 @@ async def _one_by_one(group: Group, rng: random.Random) -> None:
     # vLLM's /resume passes the message on; the group must stay paused.
     if not await group.resume(server=first, may_fail_with=named):
         group.expect(await group.servers[first].is_paused(), "a failed resume left it unpaused")
+    await group.resume()
+
+
+async def _frozen_store(group: Group, _: random.Random) -> None:
+    async with process_held(group, "engine", group.pids("engine", 0)[0]):
+        group.reached(LONE_PAUSE)
+        paused = await group.pause("keep", server=-1, may_fail_with="store has not answered")
+    group.expect(not paused, "a pause succeeded although rank 0 was stopped")
+    await group.pause("keep")
     await group.resume()
 
 
@@ -74,6 +84,15 @@ ONE_BY_ONE = Scenario(
     default_cycles=1,
     cycle=_one_by_one,
     topologies=SEPARATE,
+)
+FROZEN_STORE = Scenario(
+    name="frozen-store",
+    summary="rank 0 is stopped, and with it the store; another server's pause must fail in time",
+    races=(LONE_PAUSE,),
+    default_cycles=1,
+    cycle=_frozen_store,
+    topologies=SEPARATE,
+    era=Era(since=Change.PAUSE_BY_VOTE),
 )
 INDEPENDENT_UPDATE = Scenario(
     name="independent-update",

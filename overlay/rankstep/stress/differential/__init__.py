@@ -1,0 +1,1 @@
+"""Runs the same plans on stock and with the overlay, and takes stock as the oracle."""

@@ -1,0 +1,176 @@
+"""Draws plans whose outcome on stock does not depend on timing, and that mostly do not hang it.
+
+It follows the group's state as a careful caller would, and offers only what is safe in that state
+on every release. `explore` is for the orders that stock does not survive.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+
+_QUESTIONS = ("ask:sleeping", "ask:ready", "ask:loras", "ask:version", "poll", "pause:freeze")
+_EFFECTS = (
+    *("reset:mm", "reset:encoder", "lora:add", "lora:add", "lora:remove", "lora:pin"),
+    *("save", "version", "profile", "fail"),
+)
+
+
+def draw_plan(rng: random.Random, dp: int, *, shut_down: bool = False) -> str:
+    caller = _Caller(rng, dp)
+    length = rng.randint(5, 12)
+    while len(caller.words) < length:
+        moves = caller.moves()
+        rng.choices([move for _, move in moves], [weight for weight, _ in moves])[0]()
+    caller.tidy_up()
+    if shut_down:
+        wait = f"wait:{rng.choice([1, 5, 20])}"
+        caller.words += [f"medium:{rng.randrange(dp)}", "poll?&", wait, "sigterm"]
+    return ",".join(caller.words)
+
+
+class _Caller:
+    def __init__(self, rng: random.Random, dp: int) -> None:
+        self.words: list[str] = []
+        self._rng, self._dp = rng, dp
+        self._paused = self._held = False
+        # Which memory is released, or will be when the pause under way ends.
+        self._asleep: list[str] = []
+        # What an open call is doing: "pause", "drain" (until the long requests end) or "resume".
+        self._under_way = ""
+        # Whether that pause ends by clearing or sleeping, at a moment that nobody can tell.
+        self._ends_with_effects = False
+        self._long_requests = 0
+        self._short_requests = False
+        # Whether no wave can be running, and whether a wake-up may yet arrive late.
+        self._quiet, self._stray_start = True, False
+
+    def moves(self) -> list[tuple[int, Callable[[], None]]]:
+        draining, settled = self._under_way == "drain", not self._under_way
+        effects = draining or not self._ends_with_effects
+        admits = not self._asleep and self._under_way != "resume"
+        can_pause = not self._asleep and (settled or (draining and not self._held))
+        offers = [
+            (3, True, self._ask),
+            (8, effects, self._effect),
+            (2, effects and (self._quiet or not self._held), self._load),
+            (3, effects and self._quiet and not self._asleep, self._span_ranks),
+            (4, admits, self._short),
+            (3, admits and not self._paused and self._long_requests < 2, self._long),
+            (1, self._long_requests, self._abort),
+            (8 if self._long_requests else 4, can_pause, self._pause),
+            (8, self._paused and settled, self._resume),
+            (2, not self._held, self._hold),
+            (3, self._held, self._release),
+            (6, self._under_way and not (draining or self._held), self._join),
+            (2, self._short_requests and settled and not (self._paused or self._held), self._drain),
+        ]
+        return [(weight, move) for weight, allowed, move in offers if allowed]
+
+    def tidy_up(self) -> None:
+        if self._held:
+            self._release()
+        while self._long_requests:
+            self._abort()
+        self._join()
+        while self._paused:
+            self._resume()
+            self._join()
+        self._drain()
+
+    def _send(self, word: str, *, awaited: bool | None = None) -> bool:
+        """Returns whether it is awaited."""
+        awaited = not self._held and (self._rng.random() < 0.4 if awaited is None else awaited)
+        self.words.append(word + "&" * (not awaited))
+        return awaited
+
+    def _rank(self) -> int:
+        return self._rng.randrange(self._dp)
+
+    def _ask(self) -> None:
+        busy = self._long_requests or self._short_requests or not self._quiet
+        words = [*_QUESTIONS, "reset:prefix" + "?" * bool(busy)]
+        # Up to 0.23 stock counts as resumed when it is half awake: a listed difference.
+        self._send(self._rng.choice(words + ["ask:paused"] * 2 * (len(self._asleep) != 1)))
+
+    def _effect(self) -> None:
+        self._send(self._rng.choice([*_EFFECTS, *["rpc:all", f"rpc:{self._rank()}"] * 4]))
+
+    def _load(self) -> None:
+        self._send("load", awaited=None if self._quiet else True)
+
+    def _span_ranks(self) -> None:
+        word = self._rng.choice(["update", "update", "dummy", "barrier", "receive"])
+        if word == "receive":
+            self.words += ["send&", *["wait:2"] * self._rng.randrange(2)]
+        self._send(word)
+
+    def _short(self) -> None:
+        self._quiet = False
+        if not self._send(f"short:{self._rank()}", awaited=False if self._paused else None):
+            self._short_requests = self._stray_start = True
+
+    def _long(self) -> None:
+        self._quiet = False
+        self._long_requests += 1
+        self._stray_start |= not self._send(
+            f"long:{self._rank()}", awaited=self._rng.random() < 0.8
+        )
+
+    def _abort(self) -> None:
+        self.words.append("abort")
+        self._long_requests -= 1
+        if self._under_way == "drain" and not self._long_requests:
+            self._under_way = "pause"
+
+    def _pause(self) -> None:
+        rng, draining = self._rng, self._under_way == "drain"
+        requests = self._long_requests or self._short_requests
+        # An abort would race with a short request, and a wait with a long one's start.
+        modes = ["abort"] * (not self._short_requests)
+        modes += ["wait"] * 2 * (not self._long_requests or not (self._paused or self._stray_start))
+        # Up to 0.21 stock loses a token when it clears the cache under a kept request.
+        modes += ["keep"] * (not self._ends_with_effects)
+        if not modes:
+            return
+        mode = rng.choice(modes)
+        clears = not (mode == "keep" and requests) and rng.random() < 0.5
+        word = f"pause:{mode}" + "+clear" * clears
+        if clears and not self._stray_start and rng.random() < 0.5:
+            word, self._asleep = f"sleep:{mode}", ["weights", "kv_cache"]
+        drains = mode == "wait" and self._long_requests
+        awaited = self._send(word, awaited=False if drains else draining or None)
+        self._paused, self._quiet = True, False
+        self._under_way, self._ends_with_effects = "drain" if drains else "pause", clears
+        self._long_requests *= mode != "abort"
+        if awaited:
+            self._join()
+
+    def _resume(self) -> None:
+        requests = self._long_requests or self._short_requests
+        if len(self._asleep) == 2 and not requests and self._rng.random() < 0.5:
+            self._send(f"wake:{self._asleep.pop(0)}")
+            return
+        words = ["resume", "resume", "wake:all"] if not self._asleep else ["wake:all"]
+        words += [f"wake:{tag}" for tag in self._asleep if len(self._asleep) == 1]
+        self._under_way = "" if self._send(self._rng.choice(words)) else "resume"
+        self._paused, self._asleep = False, []
+        if requests:
+            self._quiet, self._stray_start = False, True
+
+    def _hold(self) -> None:
+        self.words.append(f"hold:{self._rng.choice(['all', self._rank(), self._rank()])}&")
+        self._held = True
+
+    def _release(self) -> None:
+        self.words.append("release")
+        self._held = False
+
+    def _join(self) -> None:
+        self.words += ["join"] * (self.words[-1:] != ["join"])
+        self._quiet |= self._paused and not self._stray_start
+        self._under_way, self._ends_with_effects = "", False
+
+    def _drain(self) -> None:
+        self.words += ["drain"] * self._short_requests
+        self._short_requests = False
