@@ -1,0 +1,262 @@
+"""The real ordering code, with a fake store and fake engines, on seeded schedules."""
+
+import os
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from simulated.engine import RULES
+from simulated.group import PEER_TIMEOUT, simulate
+from simulated.scheduler import Hang
+
+# `RANKSTEP_TEST_SCHEDULES=20000` makes a soak of it.
+many_schedules = settings(max_examples=int(os.environ.get("RANKSTEP_TEST_SCHEDULES", 150)))
+seeds = st.integers(0, 2**32)
+shapes = st.fixed_dictionaries(
+    {"seed": seeds, "size": st.integers(2, 4), "votes": st.booleans(), "runs_ahead": st.booleans()}
+)
+voting_shapes = shapes.map(lambda shape: shape | {"votes": True})
+MODES = ("abort", "wait", "keep")
+PAUSES = [("pause_scheduler", mode) for mode in MODES]
+CALLS = [
+    *PAUSES,
+    *[("sleep", 1, mode) for mode in MODES],
+    *[("resume_scheduler",), ("wake_up",), ("collective_rpc", "update")] * 3,
+    *[("collective_rpc", "local"), ("local_call",), ("is_scheduler_paused",)],
+]
+OTHERS = [("request", 1), ("request", 9), ("request", 30), ("abort",), ("wait",), ("to one",)]
+ENDLESS = 10**9
+
+
+def plans(calls, front_ends=2):
+    whom = st.integers(0, 3), st.integers(0, front_ends - 1)
+    return st.lists(st.tuples(st.sampled_from([*calls, *OTHERS * 2]), *whom), max_size=14)
+
+
+def perform(group, plan):
+    requests = []
+    for (verb, *arguments), rank, front_end in plan:
+        if verb == "request":
+            name = group.request(rank % group.size, *arguments, front_end)
+            requests.append((rank % group.size, name, front_end))
+        elif verb == "abort":
+            for request in requests[-1:]:
+                group.abort(*request)
+        elif verb == "wait":
+            group.wait(0.0003 * 4**rank)
+        elif verb == "to one":
+            how = {"front_end": front_end, "ranks": [rank % group.size], "ticket": False}
+            group.call("collective_rpc", "local", **how)
+        else:
+            group.call(verb, *arguments, front_end=front_end)
+    errors = group.join()
+    errors += group.join(group.call("wake_up"))
+    group.settle()
+    return errors
+
+
+def assert_order_is_kept(group):
+    for rank, engine in enumerate(group.engines):
+        ran = [name for name, _ in engine.ran]
+        for front_end in (0, 1):
+            sent = group.sent[front_end, rank]
+            assert [name for name in ran if name in sent] == [name for name in sent if name in ran]
+    orders = {tuple(name for name, _ in e.ran if name in group.tickets) for e in group.engines}
+    assert len(orders) == 1
+
+
+def begin_endless_request(group, rank=0):
+    name = group.request(rank, ENDLESS)
+    group.until(lambda: name in group.engines[rank].scheduler.begun)
+    return name
+
+
+@many_schedules
+@given(shapes, plans(CALLS))
+def test_any_calls_end_without_error_and_in_order(shape, plan):
+    with simulate(**shape) as group:
+        assert perform(group, plan) == []
+        assert_order_is_kept(group)
+
+
+@many_schedules
+@given(shapes, plans([("collective_rpc", "update"), ("collective_rpc", "local")] * 4))
+def test_rpcs_run_between_the_same_forwards_and_idle_no_request(shape, plan):
+    with simulate(**shape) as group:
+        assert perform(group, plan) == []
+        places = {tuple(ran for ran in e.ran if ran[0] in group.tickets) for e in group.engines}
+        assert len(places) == 1
+        assert not any(engine.dummies_over_requests for engine in group.engines)
+
+
+@many_schedules
+@given(shapes, plans([call for call in CALLS if "update" not in call]))
+def test_without_hold_the_calls_still_have_one_order(shape, plan):
+    with simulate(**shape, rules=set(RULES) - {"hold"}) as group:
+        assert perform(group, plan) == []
+        assert_order_is_kept(group)
+
+
+@pytest.mark.parametrize(
+    ("without", "calls"),
+    [
+        ({"hold"}, [("collective_rpc", "update")]),
+        ({"take-turns"}, [("pause_scheduler", "keep"), ("resume_scheduler",)]),
+    ],
+)
+def test_the_simulation_finds_a_hazard_without_its_rule(without, calls):
+    def fails(seed):
+        with simulate(seed, rules=set(RULES) - without) as group:
+            group.request(0, 30)
+            group.wait(0.0001 * seed)
+            for call in calls:
+                group.call(*call, ticket="take-turns" not in without)
+            try:
+                return bool(group.join())
+            except Hang:
+                return True
+
+    assert any(map(fails, range(100)))
+
+
+@given(shapes, st.lists(st.sampled_from(CALLS), max_size=3), st.booleans(), st.booleans())
+def test_abort_cuts_a_wait_short_whatever_lies_between(shape, between, sleeps, ends_asleep):
+    with simulate(**shape) as group:
+        request = begin_endless_request(group)
+        group.call(*(("sleep", 1, "wait") if sleeps else ("pause_scheduler", "wait")))
+        for call in between:
+            group.call(*call)
+        group.call(*(("sleep", 1, "abort") if ends_asleep else ("pause_scheduler", "abort")))
+        assert group.join() == []
+        assert group.outcomes[request] == "aborted"
+
+
+@given(shapes, st.sampled_from([0, 0.1]))
+def test_a_second_rpc_runs_while_a_peer_is_still_in_the_first(shape, gap):
+    with simulate(**shape) as group:
+        group.call("collective_rpc", "send")
+        group.wait(gap)
+        group.call("collective_rpc", "receive")
+        assert group.join() == []
+
+
+@given(voting_shapes)
+def test_question_is_answered_while_a_resume_waits_for_a_drain(shape):
+    with simulate(**shape) as group:
+        request = begin_endless_request(group)
+        group.call("pause_scheduler", "wait")
+        before, _ = group.call("is_scheduler_paused"), group.call("resume_scheduler")
+        after = group.call("is_scheduler_paused")
+        group.join(before, after)
+        assert {answer.result for answer in group.answers[before].values()} == {True}
+        assert {answer.result for answer in group.answers[after].values()} == {False}
+        group.abort(0, request)
+        assert group.join() == []
+
+
+@many_schedules
+@given(shapes, st.lists(st.tuples(st.sampled_from(MODES), st.booleans()), max_size=3), st.data())
+def test_separate_servers_hold_with_retries_and_an_early_resume(shape, cycles, data):
+    with simulate(**shape) as group:
+        ranks = st.integers(0, group.size - 1)
+        for mode, waits in cycles:
+            group.request(data.draw(ranks), 9)
+            group.call("pause_scheduler", mode, ticket=False)
+            if mode != "wait":
+                group.call("pause_scheduler", mode, ticket=False, ranks=[data.draw(ranks)])
+            if waits:
+                assert group.join() == []
+                assert group.join(group.call("collective_rpc", "update", ticket=False)) == []
+            group.call("resume_scheduler", ticket=False)
+            assert group.join() == []
+        group.settle()
+
+
+@given(voting_shapes, st.booleans(), st.sampled_from([("collective_rpc", "local"), PAUSES[2]]))
+def test_call_to_all_may_come_between_the_servers_pauses(shape, under_load, call):
+    with simulate(**shape) as group:
+        if under_load:
+            begin_endless_request(group)
+        group.call("pause_scheduler", "keep", ranks=[0], ticket=False)
+        group.call(*call)
+        group.call("pause_scheduler", "keep", ranks=range(1, group.size), ticket=False)
+        assert group.join() == []
+
+
+@given(voting_shapes)
+def test_lone_pause_names_the_ranks_that_never_came(shape):
+    with simulate(**shape) as group:
+        lone = group.call("pause_scheduler", "keep", ranks=range(group.size - 1), ticket=False)
+        errors = group.join(lone, seconds=PEER_TIMEOUT + 1)
+        assert len(errors) == group.size - 1
+        assert all(f"rank {group.size - 1} did not take up this call" in each for each in errors)
+        assert not any(engine.is_scheduler_paused() for engine in group.engines)
+        assert group.join(group.call("pause_scheduler", "keep", ticket=False)) == []
+
+
+@given(voting_shapes, st.sampled_from([-0.002, -0.0005, 0, 0.0005, 0.002, 0.02]))
+def test_rank_that_comes_as_its_peers_give_up_pauses_with_all_or_none(shape, lateness):
+    with simulate(**shape) as group:
+        group.call("pause_scheduler", "keep", ranks=range(1, group.size), ticket=False)
+        group.wait(PEER_TIMEOUT + lateness)
+        group.call("pause_scheduler", "keep", ranks=[0], ticket=False)
+        assert len(group.join(seconds=PEER_TIMEOUT + 1)) in (0, group.size)
+
+
+@given(voting_shapes, st.booleans())
+def test_wake_that_fails_on_one_rank_fails_on_all_and_can_be_retried(shape, retries_at_once):
+    with simulate(**shape) as group:
+        group.join(group.call("sleep", 1, "abort"))
+        group.engines[-1].wake_failures = 1
+        failing = group.call("wake_up")
+        if not retries_at_once:
+            for call in (("resume_scheduler",), PAUSES[2], PAUSES[1]):
+                group.call(*call)
+            assert any(f"rank {group.size - 1} cannot resume" in each for each in group.join())
+        assert group.join(group.call("wake_up")) == []
+        assert ["no room" in error for error in group.join(failing)] == [True] * group.size
+        group.request(0, 9)
+        group.settle()
+
+
+@given(voting_shapes)
+def test_slow_rank_is_not_a_failed_one(shape):
+    with simulate(**shape) as group:
+        group.join(group.call("pause_scheduler", "keep"))
+        group.engines[-1].local_call = lambda: group.scheduler.sleep(3 * PEER_TIMEOUT)
+        for call in (("local_call",), ("collective_rpc", "local"), ("resume_scheduler",)):
+            group.call(*call)
+        assert group.join(seconds=4 * PEER_TIMEOUT) == []
+
+
+@given(shapes)
+def test_call_that_reaches_one_rank_only_does_not_stop_the_group(shape):
+    with simulate(**shape) as group:
+        group.join(group.call("collective_rpc", "local", ranks=[0]))
+        request = group.request(1, 9)
+        group.until(lambda: request in group.outcomes, PEER_TIMEOUT + 2)
+        assert group.join(group.call("collective_rpc", "update")) == []
+
+
+@given(voting_shapes, st.booleans())
+def test_frozen_store_fails_the_call_once_and_the_group_goes_on_after_it(shape, ticket):
+    with simulate(**shape) as group:
+        group.store_is_frozen = True
+        group.call("pause_scheduler", "keep", ticket=ticket)
+        errors = group.join(seconds=PEER_TIMEOUT + 1)
+        assert ["store has not answered" in error for error in errors] == [True] * group.size
+        group.store_is_frozen = False
+        for method in ("pause_scheduler", "resume_scheduler"):
+            assert group.join(group.call(method), seconds=PEER_TIMEOUT + 1) == []
+
+
+@pytest.mark.parametrize("under_load", [False, True])
+def test_store_does_not_grow(under_load):
+    with simulate(0, size=3) as group:
+        if under_load:
+            begin_endless_request(group)
+        for _ in range(60):
+            for call in (("collective_rpc", "local"), PAUSES[2], ("resume_scheduler",)):
+                group.join(group.call(*call))
+        assert len(group.store.values) <= 2 * 16
