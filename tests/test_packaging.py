@@ -105,7 +105,7 @@ def test_plain_install_without_an_engine(plain_install):
     command = plain_install.with_name("rankstep")
     doctor = succeed(command, "doctor").stdout
     assert "This Python has no vLLM" in doctor
-    assert "scripts/first-run" in doctor
+    assert "install vllm`" in doctor
     assert "pause-rpc" in succeed(command, "stress", "--list").stdout
     assert_one_line_refusal(run(command, "stress"), "aiohttp, psutil, rich", "aiohttp psutil")
 

@@ -1,4 +1,4 @@
-"""Spin searches every interleaving of ci/model/protocol.pml."""
+"""Spin searches every interleaving of ci/model/protocol.pml and agreed_step.pml."""
 
 import re
 
@@ -17,7 +17,7 @@ RULES = [
     "RENDEZVOUS",
     "ONE_AT_A_TIME",
     "TICKETS",
-    "OVERTAKE",
+    "MEANWHILE",
     "HOLD",
 ]
 OLD, NEW = 0, 1
@@ -45,7 +45,8 @@ HAZARDS = {
         ["RENDEZVOUS"],
     ),
     "unpaused-rpc": (NEW, "to(0, REQUEST); call(RPC);", ["HOLD"]),
-    "rpc-order": (NEW, f"{PAUSED} call_from(0, RPC); call_from(1, RPC);", ["TICKETS", "OVERTAKE"]),
+    "rpc-order": (NEW, f"{PAUSED} call_from(0, RPC); call_from(1, RPC);", ["TICKETS"]),
+    "rpc-behind-resume": (NEW, "call(PAUSE); call_one(0, RESUME); call(RPC);", ["MEANWHILE"]),
     "resume-while-asleep": (
         NEW,
         "call(SLEEP); wait(); to(0, REQUEST); call(RESUME);",
@@ -93,11 +94,28 @@ def test_hazard_is_found_on_stock_and_without_each_of_its_rules(hazard, search):
         (3, "anything(0); anything(1);"),
     ],
 )
-def test_no_order_of_calls_hangs_even_with_a_timeout(era, ranks, script, search):
-    assert not search(era, script, ranks=ranks, early_timeout=True, optimise=True)
+def test_no_order_of_calls_hangs(era, ranks, script, search):
+    assert not search(era, script, ranks=ranks, optimise=True)
+
+
+def test_separate_servers_may_give_up_at_any_moment(search):
+    script = "to(0, REQUEST); call(PAUSE); wait(); call(RESUME); wait();"
+    assert not search(NEW, script, ranks=3, without=["TICKETS"], early_timeout=True, optimise=True)
 
 
 @pytest.mark.parametrize("era", [OLD, NEW])
 def test_separate_servers_hold_with_a_retry(era, search):
     script = "to(0, REQUEST); call(PAUSE); call_one(1, PAUSE); wait(); to(1, REQUEST); call(RPC);"
     assert not search(era, script, ranks=3, without=["TICKETS"], optimise=True)
+
+
+@pytest.mark.parametrize("without", [None, "HIGHEST", "LOOK_AFTER_RENEWAL", "FIRST_FULL_SET"])
+def test_ranks_stop_at_one_step_and_each_rule_is_needed(without, tmp_path):
+    rules = {
+        rule: int(rule != without) for rule in ("HIGHEST", "LOOK_AFTER_RENEWAL", "FIRST_FULL_SET")
+    }
+    fault = find_fault(
+        tmp_path, "agreed_step.pml", {"N": 3, "STEPS": 3, **rules}, optimise=not without
+    )
+    assert (fault or "").startswith("assertion violated") == bool(without)
+    assert without or fault is None

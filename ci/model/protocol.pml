@@ -18,15 +18,15 @@
 
 mtype = { REQUEST, ABORT, PAUSE, RESUME, RPC, SLEEP, WAKE }
 mtype = { LOOP, STEP, BARRIER, UPDATE }
-mtype = { QUEUEING, MEETING, STOPPING, MEETING_STOPPED, IN_RPC, MEETING_DONE, FALLING_ASLEEP }
+mtype = { BEHIND_PAUSE, STOPPING, MEETING }
 
 /* Messages are numbered as they are sent, and that number is also the ticket. */
 mtype kind[MESSAGES]
 byte sent, with_ticket, from_second_front_end
-byte unread[N], queued[N], unanswered[N], answer_when_idle[N]
+byte waiting[N], unanswered[N], answer_when_idle[N]
 
 bit has_request[N], paused[N], running[N], asleep[N], sleep_when_idle[N]
-bit wants_pause[N], voted[N], stopping[N], held[N]
+bit wants_pause[N], voted[N], stopping[N]
 byte wave[N], kept_start[N], rpc[N]
 mtype place[N] = LOOP
 
@@ -35,10 +35,15 @@ chan starts[N] = [6] of { byte }
 byte coordinator_wave
 bit coordinator_running
 
-/* A meeting has three names for each ticket, then three for each count of those without one. */
-#define NAMES (3 * MESSAGES + 3 * 6)
-byte present[NAMES], flagged, called_off
-byte turn[N] = NONE, meeting[N], meetings_without_ticket[N]
+/* The agenda's slots that a peer has written and this rank has yet to read. NONE is the close. */
+chan slots[N] = [MESSAGES] of { byte }
+bit is_open[N] = 1, in_wave
+/* The messages that have their place, and whether each is a ticketed RPC. */
+chan placed[N] = [MESSAGES] of { bit, byte }
+
+/* Who is present, for each meeting's number and each of its three purposes. */
+byte present[3 * MESSAGES], meetings[N], meeting[N]
+byte turn[N] = NONE
 mtype stage[N]
 bit may_time_out_early = EARLY_TIMEOUT
 
@@ -49,6 +54,8 @@ hidden byte bit_set
 #define has_work(r) (running[r] || unfinished(r))
 #define ticketed(m) (with_ticket & only(m))
 #define full(r) (present[meeting[r]] == EVERYONE)
+#define of_front_end(second) ((second) -> from_second_front_end : ~from_second_front_end)
+#define opens_vote(r) (VOTE && !wants_pause[r] && !voted[r])
 #define enters_barrier(r) (VOTE && voted[r] && !asleep[r])
 
 inline wake_ranks(excluded) {
@@ -64,6 +71,7 @@ inline obey_start(r, number) {
 
 /* What follows every message and every step. */
 inline settle(r) {
+    if :: !is_open[r] && !asleep[r] -> running[r] = 1 :: else fi
     if :: ANNOUNCE && !running[r] && unfinished(r) && place[r] == LOOP -> announce(r) :: else fi
     if
     :: kept_start[r] && !asleep[r] -> obey_start(r, kept_start[r] - 1); kept_start[r] = 0
@@ -107,90 +115,107 @@ inline upstream_resume(r) {
 
 /* The sequencer. */
 
-inline arrive(r, name, next) {
-    meeting[r] = name; present[meeting[r]] = present[meeting[r]] | only(r); stage[r] = next
+inline arrive(r, purpose) {
+    meeting[r] = 3 * meetings[r] + purpose; present[meeting[r]] = present[meeting[r]] | only(r)
 }
 
-inline leave(r) { present[meeting[r]] = present[meeting[r]] & ~only(r) }
+inline meet(r, purpose) { arrive(r, purpose); stage[r] = MEETING }
 
 inline end_turn(r) { turn[r] = NONE; stage[r] = 0; meeting[r] = 0 }
 
-inline fail_turn(r) { unanswered[r] = unanswered[r] & ~only(turn[r]); end_turn(r) }
-
-#define nameless(r, purpose) 3 * MESSAGES + 3 * meetings_without_ticket[r] + purpose
-/* Calls without a ticket go first, then the lowest ticket. */
-#define favoured(r) ((queued[r] & ~with_ticket) -> (queued[r] & ~with_ticket) : queued[r])
-#define overtaken(r) (OVERTAKE && ticketed(turn[r]) && queued[r] & (~with_ticket | only(turn[r]) - 1))
-
-inline fall_asleep(r) {
-    upstream_pause(r); sleep_when_idle[r] = 1; stopping[r] = ONE_AT_A_TIME; stage[r] = FALLING_ASLEEP
-}
-
-inline carry_out(r) {
+inline carry_out(r, has_met) {
     if
-    :: kind[turn[r]] == PAUSE ->
-        upstream_pause(r)
-        stopping[r] = stopping[r] || ONE_AT_A_TIME && (VOTE || ticketed(turn[r]))
-        end_turn(r)
-    :: kind[turn[r]] == SLEEP && !VOTE && STOP_BEFORE_SLEEP -> paused[r] = 1; stage[r] = STOPPING
-    :: kind[turn[r]] == SLEEP && (VOTE || !STOP_BEFORE_SLEEP) -> fall_asleep(r)
-    :: kind[turn[r]] == RESUME -> upstream_resume(r); end_turn(r)
-    :: kind[turn[r]] == WAKE -> asleep[r] = 0; upstream_resume(r); end_turn(r)
-    :: kind[turn[r]] == RPC && HOLD && flagged & only(turn[r]) ->
-        held[r] = !paused[r]; paused[r] = 1; stage[r] = STOPPING
-    :: else -> place[r] = UPDATE; rpc[r] = turn[r]; stage[r] = IN_RPC
-    fi
-}
-
-inline begin_turn(r) {
-    if
-    :: ticketed(turn[r]) ->
-        flagged = flagged | (kind[turn[r]] == RPC && !paused[r]) << turn[r]
-        arrive(r, 3 * turn[r], MEETING)
+    :: kind[turn[r]] == RESUME || kind[turn[r]] == WAKE -> upstream_resume(r)
     :: else ->
-        if :: kind[turn[r]] == WAKE -> asleep[r] = 0 :: else fi
-        if
-        :: RENDEZVOUS && VOTE && (kind[turn[r]] == PAUSE || kind[turn[r]] == SLEEP) &&
-            !wants_pause[r] && !voted[r] -> arrive(r, nameless(r, 0), MEETING)
-        :: RENDEZVOUS && (kind[turn[r]] == RESUME || kind[turn[r]] == WAKE) && enters_barrier(r) ->
-            arrive(r, nameless(r, 1), MEETING)
-        :: else -> carry_out(r)
-        fi
+        /* A ticket spares it the wait, but peers without one must hear that it will vote. */
+        if :: RENDEZVOUS && opens_vote(r) && !has_met -> arrive(r, 0); meetings[r]++ :: else fi
+        upstream_pause(r)
+        sleep_when_idle[r] = sleep_when_idle[r] || kind[turn[r]] == SLEEP
+        stopping[r] = stopping[r] || ONE_AT_A_TIME && (VOTE || kind[turn[r]] == SLEEP)
     fi
+    end_turn(r)
 }
 
-inline give_up(r) {
-    leave(r)
-    called_off = called_off | with_ticket & only(turn[r])
-    /* Only a sleep without a vote goes on alone. */
-    if :: stage[r] == MEETING_STOPPED -> fall_asleep(r) :: else -> fail_turn(r) fi
-}
-
-inline read(r, m) {
-    unread[r] = unread[r] & ~only(m)
+inline take(r, m) {
     if
     :: kind[m] == REQUEST ->
         has_request[r] = 1
         /* Without the whole of `announce`, this is vllm-project/vllm#38761. */
         if :: NO_FIRST_REQ && !running[r] && !paused[r] -> announce(r) :: else fi
     :: kind[m] == ABORT -> has_request[r] = 0
-    :: else -> queued[r] = queued[r] | only(m)
+    :: kind[m] == RPC -> place[r] = UPDATE; rpc[r] = m
+    :: kind[m] == RESUME || kind[m] == WAKE -> turn[r] = m; stage[r] = BEHIND_PAUSE
+    :: else ->
+        turn[r] = m
+        if
+        :: STOP_BEFORE_SLEEP && !VOTE && kind[m] == SLEEP && !(ticketed(m) && in_wave) ->
+            paused[r] = 1; stage[r] = STOPPING
+        :: RENDEZVOUS && opens_vote(r) && !ticketed(m) -> meet(r, 0)
+        :: else -> carry_out(r, 0)
+        fi
     fi
 }
 
-inline lowest(bits) { bit_set = bits; i = 0; do :: bit_set & only(i) -> break :: else -> i++ od }
+inline give_up(r) {
+    present[meeting[r]] = present[meeting[r]] & ~only(r)
+    /* Only a sleep without a vote goes on alone. */
+    if
+    :: !VOTE -> carry_out(r, 1)
+    :: else -> unanswered[r] = unanswered[r] & ~only(turn[r]); end_turn(r)
+    fi
+}
 
-#define can_give_up(r) (!full(r) && (stage[r] == MEETING \
-    || stage[r] == MEETING_STOPPED && !ticketed(turn[r])))
+/* Reads the next slot, or writes it if no peer has. A call takes its front end's earlier ones along. */
+inline propose(r, m) {
+    if
+    :: len(slots[r]) > 0 -> slots[r]?m
+    :: else -> each(i) { if :: i != r -> slots[i]!m :: else fi }
+    fi
+    if
+    :: m == NONE -> is_open[r] = 0
+    :: else ->
+        for (i : 0 .. m) {
+            if
+            :: waiting[r] & only(i) & of_front_end(from_second_front_end & only(m)) ->
+                waiting[r] = waiting[r] & ~only(i); placed[r]!(kind[i] == RPC && ticketed(i)), i
+            :: else
+            fi
+        }
+    fi
+}
 
+#define is_free(r) (place[r] == LOOP && turn[r] == NONE && len(placed[r]) == 0)
+#define owes_rpc(r) (MEANWHILE && placed[r]??[1, _])
+#define may_step(r) (has_work(r) && (is_free(r) || place[r] == LOOP && turn[r] != NONE && !owes_rpc(r)))
+#define can_give_up(r) (place[r] == LOOP && stage[r] == MEETING && !full(r) && !ticketed(turn[r]))
+
+/* The lowest bit: that front end's first waiting message. */
+#define head(r, f) (waiting[r] & of_front_end(f) & -(waiting[r] & of_front_end(f)))
+
+inline serve_head(r, front_end) {
+    bit_set = head(r, front_end)
+    do :: bit_set & only(number) -> break :: else -> number++ od
+    if
+    :: ticketed(number) -> propose(r, number)
+    :: else -> waiting[r] = waiting[r] & ~only(number); take(r, number)
+    fi
+    number = 0; settle(r)
+}
+
+/* Whether that front end's first message has no ticket, or can be proposed. */
+#define has_head(r, f) (is_free(r) && head(r, f) && (is_open[r] || !(head(r, f) & with_ticket)))
+
+/* A message is read at any time after it was sent, so a rank may always step first. */
 proctype Rank(byte r) {
     byte number
 end:
     do
-    :: atomic { place[r] == LOOP && unread[r] & ~from_second_front_end ->
-        lowest(unread[r] & ~from_second_front_end); number = i; read(r, number); number = 0; settle(r) }
-    :: atomic { place[r] == LOOP && unread[r] & from_second_front_end ->
-        lowest(unread[r] & from_second_front_end); number = i; read(r, number); number = 0; settle(r) }
+    :: atomic { has_head(r, 0) -> serve_head(r, 0) }
+    :: atomic { has_head(r, 1) -> serve_head(r, 1) }
+    :: atomic { place[r] == LOOP && turn[r] == NONE && len(placed[r]) > 0 ->
+        placed[r]?_, number; take(r, number); number = 0; settle(r) }
+    :: atomic { place[r] == LOOP && turn[r] != NONE && owes_rpc(r) ->
+        placed[r]??1, rpc[r]; place[r] = UPDATE }
     :: atomic { place[r] == LOOP && len(starts[r]) > 0 ->
         starts[r]?number
         if
@@ -198,38 +223,19 @@ end:
         :: else -> obey_start(r, number)
         fi
         number = 0; settle(r) }
-    :: atomic { place[r] == LOOP && has_work(r) -> assert(!asleep[r]); place[r] = STEP }
-    :: atomic { place[r] == LOOP && turn[r] == NONE && queued[r] ->
-        bit_set = favoured(r); lowest(bit_set); turn[r] = i; queued[r] = queued[r] & ~only(i); stage[r] = QUEUEING }
-    :: atomic { place[r] == LOOP && stage[r] == QUEUEING && (!stopping[r] || kind[turn[r]] == PAUSE) ->
-        begin_turn(r); settle(r) }
-    :: atomic { place[r] == LOOP && (stage[r] == QUEUEING || stage[r] == MEETING && !full(r)) &&
-            overtaken(r) ->
-        if :: stage[r] == MEETING -> leave(r) :: else fi
-        queued[r] = queued[r] | only(turn[r]); end_turn(r) }
-    :: atomic { place[r] == LOOP && stage[r] == MEETING && full(r) ->
-        meetings_without_ticket[r] = meetings_without_ticket[r] + !ticketed(turn[r])
-        carry_out(r); settle(r) }
-    :: atomic { place[r] == LOOP && stage[r] == MEETING && called_off & only(turn[r]) ->
-        leave(r); fail_turn(r) }
-    :: atomic { place[r] == LOOP && can_give_up(r) && may_time_out_early ->
-        may_time_out_early = 0; give_up(r); settle(r) }
-    /* A call that went to every rank must never need its time limit. */
-    :: atomic { timeout && place[r] == LOOP && can_give_up(r) && !ticketed(turn[r]) ->
-        give_up(r); settle(r) }
-    :: atomic { place[r] == LOOP && stage[r] == STOPPING && !has_work(r) ->
-        bit_set = (ticketed(turn[r]) -> 3 * turn[r] + 1 : nameless(r, 2))
-        arrive(r, bit_set, MEETING_STOPPED) }
-    :: atomic { place[r] == LOOP && stage[r] == MEETING_STOPPED && full(r) ->
-        meetings_without_ticket[r] = meetings_without_ticket[r] + !ticketed(turn[r])
-        if
-        :: kind[turn[r]] == SLEEP -> fall_asleep(r)
-        :: else -> place[r] = UPDATE; rpc[r] = turn[r]; stage[r] = IN_RPC
-        fi
+    :: atomic { may_step(r) && HOLD && is_open[r] ->
+        number = NONE; propose(r, number); number = 0; settle(r) }
+    :: atomic { may_step(r) && !(HOLD && is_open[r]) -> assert(!asleep[r]); place[r] = STEP }
+    :: atomic { place[r] == LOOP && stage[r] == BEHIND_PAUSE && !stopping[r] ->
+        if :: kind[turn[r]] == WAKE -> asleep[r] = 0 :: else fi
+        if :: RENDEZVOUS && enters_barrier(r) -> meet(r, 1) :: else -> carry_out(r, 0) fi
         settle(r) }
-    :: atomic { place[r] == LOOP && stage[r] == FALLING_ASLEEP && !stopping[r] -> end_turn(r) }
-    :: atomic { place[r] == LOOP && stage[r] == MEETING_DONE && full(r) ->
-        paused[r] = !held[r]; held[r] = 0; end_turn(r); settle(r) }
+    :: atomic { place[r] == LOOP && stage[r] == STOPPING && !has_work(r) -> meet(r, 2) }
+    :: atomic { place[r] == LOOP && stage[r] == MEETING && full(r) ->
+        meetings[r]++; carry_out(r, 1); settle(r) }
+    :: atomic { can_give_up(r) && may_time_out_early -> may_time_out_early = 0; give_up(r); settle(r) }
+    /* A call that went to every rank must never need its time limit. */
+    :: atomic { timeout && can_give_up(r) -> give_up(r); settle(r) }
     od
 }
 
@@ -244,8 +250,9 @@ end:
 #define in_barrier(r) (place[r] == BARRIER)
 #define in_same_rpc(r) (place[r] == UPDATE && rpc[r] == rpc[0])
 #define asks_pause(r) (wants_pause[r])
-#define has_business(r) (unfinished(r) || unread[r] || queued[r] || turn[r] != NONE)
-#define is_quiet(r) (!unanswered[r] && !unread[r])
+#define has_business(r) (unfinished(r) || waiting[r] || len(placed[r]) > 0 || turn[r] != NONE)
+#define has_offered(r) (place[r] == LOOP && !is_open[r] && running[r] && waiting[r] & with_ticket)
+#define is_quiet(r) (!unanswered[r] && !waiting[r] && len(placed[r]) == 0)
 #define is_done(r) (!has_request[r] && !running[r] && place[r] == LOOP)
 
 /* A collective ends when every rank is in the same one. */
@@ -262,7 +269,9 @@ end:
         each(r) {
             if :: all_ask -> voted[r] = 1; wants_pause[r] = 0 :: else fi
             running[r] = any_work; wave[r] = wave[r] + !any_work; place[r] = LOOP
+            is_open[r] = is_open[r] || !any_work
         }
+        in_wave = in_wave && any_work
         each(r) { settle(r) }
         r = 0 }
     :: atomic { all(in_barrier) ->
@@ -272,14 +281,10 @@ end:
         }
         r = 0 }
     :: atomic { all(in_same_rpc) ->
-        each(r) {
-            unanswered[r] = unanswered[r] & ~only(turn[r]); place[r] = LOOP; rpc[r] = 0
-            if
-            :: HOLD && flagged & only(turn[r]) -> arrive(r, 3 * turn[r] + 2, MEETING_DONE)
-            :: else -> end_turn(r)
-            fi
-        }
+        each(r) { unanswered[r] = unanswered[r] & ~only(rpc[r]); place[r] = LOOP; rpc[r] = 0; settle(r) }
         r = 0 }
+    /* agreed_step.pml shows that all ranks open the agenda before the same forward. */
+    :: atomic { all(has_offered) -> each(r) { is_open[r] = 1 }; in_wave = 1; r = 0 }
     od
 }
 
@@ -307,7 +312,7 @@ inline send(what, ranks, has_ticket, front_end) {
     with_ticket = with_ticket | has_ticket << sent
     from_second_front_end = from_second_front_end | front_end << sent
     each(i) {
-        unread[i] = unread[i] | (ranks >> i & 1) << sent
+        waiting[i] = waiting[i] | (ranks >> i & 1) << sent
         unanswered[i] = unanswered[i] | (ranks >> i & 1 && what != REQUEST && what != ABORT) << sent
     }
     sent++

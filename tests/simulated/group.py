@@ -76,7 +76,9 @@ class Group:
             self.tickets.add(number)
         self.answers[number] = dict.fromkeys(range(self.size) if ranks is None else ranks)
         for rank in self.answers[number]:
-            self._to_engine(front_end, rank, Type.UTILITY, (front_end, number, method, args), number)
+            self._to_engine(
+                front_end, rank, Type.UTILITY, (front_end, number, method, args), number
+            )
         return number
 
     def request(self, rank, tokens, front_end=0):

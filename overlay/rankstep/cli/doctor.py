@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from rankstep import __version__, boot
+from rankstep.cli.install_hints import install_command
 from rankstep.errors import ExitStatus
 from rankstep.exposure import (
     Status,
@@ -137,7 +138,8 @@ def _lines(report: dict[str, Any]) -> list[str]:
             "This Python has no vLLM and no TensorRT-LLM, so there is nothing to fix. Install",
             "rankstep where your engines run, on every node. It knows these hazards:",
             *(f"  {h.id:<26}{h.releases}: {h.symptom}" for h in (*HAZARDS, *TUNER_HAZARDS)),
-            "To see one hang and be cured without a GPU, run scripts/first-run in the checkout.",
+            f"To see one hang and be cured without a GPU, run {install_command('vllm')},",
+            "and then `rankstep stress --compare`.",
         ]
     else:
         lines.append("Hazards (vLLM: MoE models with data parallelism; TensorRT-LLM: TP above 1)")

@@ -106,7 +106,7 @@ async def _parallel_config(server: HttpServer) -> dict[str, Any]:
         try:
             config, *_ = await asyncio.wait_for(server.rpc("rankstep_layout"), _SECONDS)
         except (aiohttp.ClientError, asyncio.TimeoutError, HttpError):
-            hint = "if it is healthy, install pip or rankstep in its environment"
+            hint = "if it is healthy, install pip, or rankstep's wheel file, in its environment"
             raise UsageError(f"{fault}; {hint}") from None
     # Any of the server's ranks may have answered.
     rank, local = config["data_parallel_rank"], config["data_parallel_size_local"]
@@ -124,8 +124,9 @@ async def _workers(servers: Sequence[HttpServer], workload: Workload) -> list[di
         if workload.rpc:
             return []
         raise UsageError(
-            "some worker has no rankstep, or has it off, so there is no update to run: install it "
-            f"(RANKSTEP=observe stays stock), or name a method of your own with --rpc. {error}"
+            "some worker has no rankstep, or has it off, so there is no update to run: install "
+            "its wheel file (RANKSTEP=observe stays stock), or name a method of your own with "
+            f"--rpc. {error}"
         ) from None
     return list(max((answer["workers"] for each in answers for answer in each), key=len))
 

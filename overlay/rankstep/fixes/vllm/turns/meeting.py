@@ -21,7 +21,9 @@ class PeersMissing(Exception):
     """Some ranks have not been sent the call, or have failed it."""
 
 
-class _Attendance(NamedTuple):
+class _Obstacle(NamedTuple):
+    """Why a meeting has not taken place."""
+
     absent: list[int]
     refusal: str | None
 
@@ -37,10 +39,10 @@ class Meetings:
         """Wait for the peers. With a ticket they are sure to come, so a late one is no error."""
         deadline = time.monotonic() + seconds
         self._store.post(self._key, self._rank, "here", purpose, ticket)
-        if not linger(lambda: not self._look(purpose, ticket).absent, BUSY_SECONDS):
-            while (seen := self._look(purpose, ticket)).absent:
-                if seen.refusal:
-                    raise PeersMissing(seen.refusal)
+        if not linger(lambda: not self._look(purpose, ticket), BUSY_SECONDS):
+            while obstacle := self._look(purpose, ticket):
+                if obstacle.refusal:
+                    raise PeersMissing(obstacle.refusal)
                 if time.monotonic() > deadline:
                     # A collective waits for a slow peer, and fails on a dead one, as on stock.
                     if not ticket:
@@ -61,18 +63,18 @@ class Meetings:
 
     def _leave(self, purpose: str, seconds: float) -> None:
         self._store.post(self._key, self._rank, "left", purpose, "")
-        if absent := self._look(purpose, "").absent:
+        if obstacle := self._look(purpose, ""):
             raise PeersMissing(
-                f"rankstep: rank {', '.join(map(str, absent))} did not take up this call within "
-                f"{seconds:g} s (RANKSTEP_PEER_TIMEOUT), so no rank has paused or resumed for it. "
-                "Send it to all servers at once, not in turn"
+                f"rankstep: rank {', '.join(map(str, obstacle.absent))} did not take up this call "
+                f"within {seconds:g} s (RANKSTEP_PEER_TIMEOUT), so no rank has paused or resumed "
+                "for it. Send it to all servers at once, not in turn"
             )
 
-    def _look(self, purpose: str, own_ticket: str) -> _Attendance:
+    def _look(self, purpose: str, own_ticket: str) -> _Obstacle | None:
         present: dict[int, str] = {}
         refusals: dict[str, str] = {}
-        # A peer that gave up a moment before this rank was not missing.
-        seen: set[int] | None = None
+        # Since this rank came, so that a peer that gave up a moment before it is not blamed.
+        seen: set[int] = set()
         for rank, deed, words, ticket in self._store.read(self._key):
             if deed == "refuses":
                 refusals.setdefault(ticket, words)
@@ -81,15 +83,11 @@ class Meetings:
                 present.pop(rank, None)
             elif words == purpose and ticket not in refusals:
                 present[rank] = ticket
-                seen = set(present) | (set() if rank == self._rank else seen or set())
                 if len(present) == self._size:
-                    # A refused call has no part in a later meeting.
-                    if own_ticket not in refusals:
-                        return _Attendance([], None)
-                    break
-        ranks = set(range(self._size))
-        absent = ranks - (seen or set()) or ranks - set(present) - {self._rank} or ranks
-        return _Attendance(sorted(absent), refusals.get(own_ticket))
+                    return None
+                seen = set(present) if rank == self._rank else seen | {rank}
+        peers = set(range(self._size)) - {self._rank}
+        return _Obstacle(sorted(peers - seen or peers - set(present)), refusals.get(own_ticket))
 
     def _pass(self) -> None:
         self._store.release(self._key, [self._key], self._size)
