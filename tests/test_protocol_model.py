@@ -24,7 +24,7 @@ OLD, NEW = 0, 1
 PAUSED = "call(PAUSE); wait();"
 # Each hazard: the era, what the callers do, and the rules without any one of which it comes back.
 HAZARDS = {
-    "pause-rpc": (OLD, f"{PAUSED} to(0, REQUEST); call(RPC);", ["NO_FIRST_REQ"]),
+    "pause-rpc": (OLD, f"{PAUSED} to(0, REQUEST); call_each(RPC);", ["NO_FIRST_REQ"]),
     "back-to-back": (
         OLD,
         f"{PAUSED} to(0, REQUEST); call(RESUME); {PAUSED} call(RPC);",
@@ -36,7 +36,7 @@ HAZARDS = {
         ["NO_FIRST_REQ"],
     ),
     "duplicate-resume": (NEW, "to(0, REQUEST); call(RESUME);", ["RESUME_GUARD"]),
-    "overlapping-pause": (NEW, "call(PAUSE); call(PAUSE);", ["LOCAL_REPEAT"]),
+    "overlapping-pause": (NEW, "call_each(PAUSE); call_each(PAUSE);", ["LOCAL_REPEAT"]),
     "resume-overlaps-pause": (NEW, "call(PAUSE); call(RESUME);", ["ONE_AT_A_TIME"]),
     "retried-pause": (NEW, f"{PAUSED} call_one(0, PAUSE);", ["LOCAL_REPEAT"]),
     "one-by-one": (

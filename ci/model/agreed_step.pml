@@ -30,7 +30,10 @@ proctype Rank(byte r) {
     :: step[r] == STEPS -> break
     :: else ->
         /* The call reaches each rank at a step of its own, or never. */
-        if :: offer == NONE -> offer = step[r]; post() :: true fi
+        if
+        :: offer == NONE -> if :: offer = step[r] :: offer = step[r] + 1 fi; post()
+        :: true
+        fi
         if
         :: known == NONE && offer == step[r] ->
             if :: known = agreed :: true fi

@@ -186,7 +186,8 @@ inline propose(r, m) {
 
 #define is_free(r) (place[r] == LOOP && turn[r] == NONE && len(placed[r]) == 0)
 #define owes_rpc(r) (MEANWHILE && placed[r]??[1, _])
-#define may_step(r) (has_work(r) && (is_free(r) || place[r] == LOOP && turn[r] != NONE && !owes_rpc(r)))
+#define turn_waits(r) (place[r] == LOOP && turn[r] != NONE && (stage[r] != BEHIND_PAUSE || stopping[r]))
+#define may_step(r) (has_work(r) && (is_free(r) || turn_waits(r) && !owes_rpc(r)))
 #define can_give_up(r) (place[r] == LOOP && stage[r] == MEETING && !full(r) && !ticketed(turn[r]))
 
 /* The lowest bit: that front end's first waiting message. */
@@ -305,7 +306,7 @@ end:
     od
 }
 
-/* The callers. A script is made of `call`, `call_one`, `to`, `anything` and `wait`. */
+/* The callers. A script is made of `call`, `call_each`, `call_one`, `to`, `anything` and `wait`. */
 
 inline send(what, ranks, has_ticket, front_end) {
     kind[sent] = what
@@ -318,9 +319,10 @@ inline send(what, ranks, has_ticket, front_end) {
     sent++
 }
 
-/* TICKETS=0 is also external load balancing, where each server gets the call by itself. */
 inline call_from(front_end, what) { atomic { send(what, EVERYONE, TICKETS, front_end) } }
 inline call(what) { call_from(0, what) }
+/* Under external load balancing each server gets the call by itself, with no ticket. */
+inline call_each(what) { atomic { send(what, EVERYONE, 0, 0) } }
 inline call_one(r, what) { atomic { send(what, only(r), 0, 0) } }
 
 inline to(r, what) {

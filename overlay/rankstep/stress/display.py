@@ -122,6 +122,8 @@ def print_results(folder: RunFolder) -> None:
         for result in folder.results
         if result.findings
     ]
+    if columns is _VLLM_COLUMNS:
+        lines += [f"{r.arm} {r.scenario}: {r.outcome}" for r in folder.results if r.outcome]
     judged = [r for r in folder.results if r.arm == folder.options.arms[-1]]
     if all(result.verdict is Verdict.HOLDS for result in judged):
         lines += [

@@ -88,7 +88,7 @@ def _run_arm(arm: str, folder: RunFolder, display: Display) -> None:
                 if checker.begin:
                     folder.add(checker.result())
             display.finished(folder.results[-1])
-            if folder.results[-1].verdict.failed and checker.plan:
+            if folder.results[-1].verdict.failed and scenario.replay and checker.plan:
                 folder.add_replay(bench.shrink(scenario, checker.plan))
 
 

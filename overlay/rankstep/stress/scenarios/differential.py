@@ -7,7 +7,7 @@ import random
 from dataclasses import replace
 
 from rankstep.stress.differential.draw import draw_plan
-from rankstep.stress.differential.perform import perform
+from rankstep.stress.differential.perform import CALLS_OVERLAP, perform
 from rankstep.stress.group import Group
 from rankstep.stress.scenarios.scenario import Cycle, Scenario
 
@@ -26,7 +26,7 @@ def _replay(steps: str) -> Cycle:
 DIFFERENTIAL = Scenario(
     name="differential",
     summary="with --compare: seeded plans of every kind of call must do what they do on stock",
-    races=(),
+    races=(CALLS_OVERLAP,),
     default_cycles=50,
     cycle=_cycle,
     replay=_replay,

@@ -24,16 +24,16 @@ class Agenda:
         self.is_open = True
         # Whether it last opened within a wave, so that every rank is running.
         self.in_wave = False
-        self._first_offer = 0
+        self._closed_at = self._first_offer = 0
         # The step past which this rank will not go without another look at the store.
         self._offer: int | None = None
         self._agreed: int | None = None
 
-    def next_ticket(self, own: str | None) -> str | None:
+    def next_ticket(self, own: str | None, step: int) -> str | None:
         """Propose a ticket, or else to close. Returns what holds for all; None if it is closed."""
         chosen = self._store.choose(self._key(self._slot), own or _CLOSE)
         self._pass_slot()
-        self.is_open = chosen != _CLOSE
+        self.is_open, self._closed_at = chosen != _CLOSE, step
         return chosen if self.is_open else None
 
     def open(self, *, in_wave: bool) -> None:
@@ -48,8 +48,9 @@ class Agenda:
         past. Once all have offered, the highest holds: no rank can be beyond it.
         """
         if self._offer is None and has_call:
-            self._first_offer = step
-            self._make_offer(step)
+            # The rank that closed it has gone on to that step's forward.
+            self._first_offer = max(step, self._closed_at + 1)
+            self._make_offer(self._first_offer)
         if self._agreed is None and self._offer == step:
             waited = step - self._first_offer
             if not (waited < STEPS_WITH_A_WAIT and linger(self._look, BUSY_SECONDS)):

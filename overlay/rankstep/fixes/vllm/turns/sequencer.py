@@ -81,7 +81,7 @@ class Sequencer:
             agenda.before_forward(self._engine.step_counter, any(m.ticket for m in self._queue))
         if not agenda.is_open or not (head or (rank.holds and rank.will_step)):
             return False
-        self._due = agenda.next_ticket(head.ticket if head else None)
+        self._due = agenda.next_ticket(head.ticket if head else None, self._engine.step_counter)
         self._waiting_since = time.monotonic()
         return bool(self._due or head)
 
