@@ -19,6 +19,8 @@ from typing import Any
 
 from rankstep.fixes.trtllm.tuner_vote import TUNER_VOTE
 from rankstep.fixes.vllm.fast_pause import FAST_PAUSE
+from rankstep.fixes.vllm.hold import HOLD
+from rankstep.fixes.vllm.take_turns import TAKE_TURNS
 from rankstep.patching.fix import Fix
 from rankstep.recorder.record_file import SUFFIX, RecordWriter, read_record
 from rankstep.recorder.vllm import Watcher
@@ -32,10 +34,12 @@ class Engine:
     """A rank that runs dummy batches, which pass the most wrappers."""
 
     engines_running, current_wave, is_tuning_mode = True, 0, False
+    dp_rank, step_counter, dp_group = 0, 1, SimpleNamespace(size=lambda: 2)
+    dp_store = SimpleNamespace(compare_set=lambda key, expected, desired: desired.encode())
     scheduler = SimpleNamespace(pause_state=SimpleNamespace(name="UNPAUSED"))
     model_executor = SimpleNamespace(is_sleeping=False)
     vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_external_lb=True))
-    _rankstep_agreed = (FAST_PAUSE.name,)
+    _rankstep_agreed = (TAKE_TURNS.name, HOLD.name, FAST_PAUSE.name)
 
     def _process_input_queue(self) -> None: ...
 
@@ -58,8 +62,8 @@ class Engine:
         self.choose_one("op", (), None, ())
 
 
-def wrapped(fix: Fix) -> Engine:
-    wraps = [wrap for wrap in fix.wraps if hasattr(Engine, wrap.method)]
+def wrapped(*fixes: Fix) -> Engine:
+    wraps = [wrap for fix in fixes for wrap in fix.wraps if hasattr(Engine, wrap.method)]
     methods = {wrap.method: wrap.around(getattr(Engine, wrap.method)) for wrap in wraps}
     engine: Engine = type("Wrapped", (Engine,), methods)()
     return engine
@@ -85,11 +89,13 @@ def diagnose_seconds(folder: Path) -> float:
 def main() -> None:
     sys.modules.setdefault("vllm", type(sys)("vllm"))
     with tempfile.TemporaryDirectory() as scratch:
-        recorded, both = Engine(), wrapped(FAST_PAUSE)
+        plain, recorded = wrapped(TAKE_TURNS), wrapped(TAKE_TURNS)
+        both = wrapped(TAKE_TURNS, FAST_PAUSE)
         watchers = [Watcher(engine, Path(scratch)) for engine in (recorded, both)]
         figures = {
-            "us a step, recorder": added_microseconds(Engine().step, recorded.step),
-            "us a step, recorder and fast-pause": added_microseconds(Engine().step, both.step),
+            "us a step": added_microseconds(Engine().step, plain.step),
+            "us a step, with the recorder": added_microseconds(Engine().step, recorded.step),
+            "us a step, with that and fast-pause": added_microseconds(Engine().step, both.step),
             "us a choose_one": added_microseconds(Engine().choose, wrapped(TUNER_VOTE).choose),
             f"s to diagnose {_RANKS} ranks": diagnose_seconds(Path(scratch, "many")),
         }

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Simulate the traffic of pauses in a large group. Run it with a Python that has vLLM.
 
-The store is a real TCPStore, the coordinator is vLLM's, and the meetings and ballots are the
-overlay's. Each rank is a thread with connections of its own, and a barrier is its collective.
+The store is a real TCPStore, the coordinator is vLLM's, and the agenda, meetings and ballots are
+the overlay's. Each rank is a thread with its own connections, and a barrier is its collective.
 Every rank announces the wave after each resume, which is the worst case.
 """
 
@@ -12,11 +12,11 @@ import argparse
 import importlib
 import json
 import os
-import queue
 import statistics
 import sys
 import tempfile
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -27,12 +27,12 @@ import psutil
 import torch.distributed
 
 from rankstep.fixes.vllm.fast_pause import FAST_PAUSE, EarlyVote
-from rankstep.fixes.vllm.turns.calls import Call
 from rankstep.fixes.vllm.turns.rank import Rank
 from rankstep.stress.cpu.environment import OFFLINE
 
 _HOST = "127.0.0.1"
 _BARRIER_SECONDS = 120
+_NAP_SECONDS = 0.02
 
 
 class CountingStore:
@@ -41,7 +41,8 @@ class CountingStore:
 
     def __getattr__(self, name: str) -> Any:
         def call(*args: Any) -> Any:
-            self._counts["store looks" if name == "add" and not args[1] else "store writes"] += 1
+            looks = (name, *args[1:2]) in (("add", 0), ("compare_set", ","))
+            self._counts["store looks" if looks else "store writes"] += 1
             return getattr(self._store, name)(*args)
 
         return call
@@ -54,11 +55,10 @@ class SimulatedRank:
         self.dp_rank, self.dp_store = rank, CountingStore(port, self.counts)
         self.dp_group = SimpleNamespace(size=lambda: barrier.parties)
         self.scheduler = SimpleNamespace(has_unfinished_requests=lambda: False)
-        self.input_queue: queue.Queue[object] = queue.Queue()
         self.step_counter, self._wave, self._barrier = 0, 0, barrier
         self._idle_state_callbacks: list[Callable[[object], None]] = []
         self._rankstep_agreed = (FAST_PAUSE.name,)
-        self._turns, self._early_vote = Rank(self, None, print), EarlyVote(self)
+        self._turns, self._early_vote = Rank(self, print), EarlyVote(self)
         self._starts = zmq.Context.instance().socket(zmq.XSUB)
         self._reports = zmq.Context.instance().socket(zmq.PUSH)
         self._starts.connect(f"ipc://{folder}/starts")
@@ -75,7 +75,10 @@ class SimulatedRank:
             while len(self._starts.recv_multipart()) < 2:
                 pass
             self.counts["coordinator messages in"] += 1
-            self._meet("pause_scheduler")
+            agenda, meetings = self._turns.agenda, self._turns.meetings
+            agenda.next_ticket(f"pause {self._wave}", 0)
+            meetings.promise("pause")
+            agenda.next_ticket(None, 0)
             self.step_counter, goes_on = 1, True
             while goes_on:
                 if not self._early_vote.skips_dummy_batch():
@@ -87,12 +90,10 @@ class SimulatedRank:
             if self.dp_rank == 0:
                 self._report(wave_complete=self._wave)
             self._wave += 1
-            self._meet("resume_scheduler")
-
-    def _meet(self, method: str) -> None:
-        call = Call(0, 0, method, (), f"{self._wave}.{method}", 0)
-        for _ in self._turns.meet_at_ticket(call):
-            self.input_queue.get()
+            agenda.open(in_wave=False)
+            agenda.next_ticket(ticket := f"resume {self._wave}", 0)
+            for _ in meetings.attend("resume", ticket, _BARRIER_SECONDS):
+                time.sleep(_NAP_SECONDS)
 
     def _end_step(self) -> bool:
         self.step_counter += 1

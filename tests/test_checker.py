@@ -49,6 +49,10 @@ def load(rank, version):
     return [enter(rank, "update", version), {"kind": "leave", "rank": rank}]
 
 
+def forward(rank):
+    return [enter(rank, "forward"), {"kind": "leave", "rank": rank}]
+
+
 def cycle(mode, version=1):
     start, end = call("collective_rpc", version=version)
     update = [start, *load(0, version), *load(1, version), end]
@@ -83,6 +87,9 @@ def judge_whole(events):
         [request(), *call("abort", request="r"), finish([], "aborted")],
         [*call("pause_generation", mode="wait"), request(), finish([], "rejected")],
         [enter(0, "dummy"), {"kind": "leave", "rank": 0}, enter(1, "update"), enter(0, "update")],
+        # One rank is still in the last forward before the update, or already in the next.
+        [*forward(1), enter(0, "forward"), *load(1, 1), *load(0, 1)],
+        [*load(0, 1), enter(1, "update", 1), enter(0, "forward")],
         # Overlapping updates may land in any order that all ranks share.
         [request(), *cycle("keep", 2), *cycle("keep", 1), finish(tokens_under(2, 1))],
         [begun(1, "resume_generation", may_fail_with="rank 1"), returned(1, error="no rank 1")],

@@ -32,7 +32,8 @@ def waits_of(result):
 @pytest.mark.parametrize("release", releases.tested_in_ci())
 def test_overlay_holds_in_every_scenario(release, tmp_path):
     results = stress(tmp_path, "--all", release=release, status=0, RANKSTEP="strict")
-    unfit = {"independent-update"} if release == MAIN else set()
+    unfit = {MAIN: {"independent-update", "frozen-store"}, NEWEST: {"idle-node-death"}}
+    unfit = unfit.get(release, set())
     assert {scenario for _, scenario in results} == set(SCENARIOS) - unfit
     assert results["overlay", "hammer"]["tokens_checked"] > 0
     events = read_events(tmp_path / "overlay/hammer/history.jsonl")
@@ -52,6 +53,23 @@ def test_stock_fails_and_the_overlay_holds(tmp_path):
         assert "in execute_dummy_batch" in (tmp_path / f"stock/{scenario}/stacks.txt").read_text()
         assert "announce" in results["overlay", scenario]["fixes"]
     assert "a token before it was lost" in results["stock", "kept-request-stalls"]["findings"][-1]
+
+
+def test_overlay_does_what_stock_does(tmp_path):
+    arguments = ("differential", "--compare", "--cycles", 30)
+    result = stress(tmp_path, *arguments, release=NEWEST, status=0)["overlay", "differential"]
+    assert result["cycles"] >= 25
+    assert result["races"]["calls-overlap"] > 0
+    assert "sigterm" in (tmp_path / "overlay/differential/from-31/history.jsonl").read_text()
+    assert rankstep("report", tmp_path).returncode == 0
+
+
+def test_listed_difference_is_found_and_can_be_replayed(tmp_path):
+    plan = "sleep:abort,wake:weights,ask:paused"
+    results = stress(tmp_path, "differential", "--compare", "--plan", plan, status=1)
+    result = results["overlay", "differential"]
+    assert result["findings"] == [f"in {plan}: step 3 ask:paused answers True, and on stock False"]
+    assert plan in shlex.split(result["replay"])
 
 
 def test_newest_stock_still_fails(tmp_path):
