@@ -6,7 +6,7 @@ import importlib
 import time
 from typing import Any
 
-from rankstep.stress.cpu import environment
+from rankstep.stress.vllm.cpu import environment
 
 # Their requests are longer than the harness's, and they expect some to be under way at a pause.
 environment.MAX_MODEL_LENGTH, environment.MAX_SEQUENCES = 1024, 64
@@ -14,8 +14,8 @@ _FORWARD_SECONDS = 0.006
 
 
 def pytest_sessionstart() -> None:
-    from rankstep.stress.cpu import moe, naps
-    from rankstep.stress.cpu.arguments import worker_arguments
+    from rankstep.stress.vllm.cpu import moe, naps
+    from rankstep.stress.vllm.cpu.arguments import worker_arguments
 
     tests: Any = importlib.import_module("tests.v1.distributed.test_async_llm_dp")
     engine_arguments, forward = tests.AsyncEngineArgs, moe.ExpertShard.forward

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from hazard_table import CHECKOUT, PAGE, RESULTS, page_with_table, read_results
-from rankstep.hazards import HAZARDS
+from rankstep.engines.vllm.hazards import HAZARDS
 from releases import last_of_each_minor
 
 _ARMS = {"overlay": ["--all"], "stock": [hazard.id for hazard in HAZARDS]}

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from hazard_table import CHECKOUT, read_results
 from patched import patched_copy, vllm_series
-from rankstep.hazards import HAZARDS
+from rankstep.engines.vllm.hazards import HAZARDS
 from rankstep.patchset.series import ROOT, Series
 
 RESULTS = ROOT / "results.json"

@@ -19,8 +19,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "overlay"))
 
 import releases
 from patched import patched_copy, vllm_series
-from rankstep.fixes import FIXES
-from rankstep.fixes.vllm.eras import KNOWN_SHAPES, shape_of
+from rankstep.engines.vllm.eras import KNOWN_SHAPES, shape_of
+from rankstep.engines.vllm.fixes import FIXES
 from rankstep.patching.fix import Need
 from rankstep.patching.shapes import Source
 from sources import fetch_all

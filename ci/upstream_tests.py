@@ -19,9 +19,9 @@ import cpu_plugin  # noqa: F401  (it sets the model's length)
 from patched import patched_copy, sdist_files, vllm_series
 from rankstep.patching.shapes import Source
 from rankstep.patchset.git import git
-from rankstep.stress.cpu.environment import prepare
 from rankstep.stress.options import OVERLAY, STOCK, Options
-from rankstep.stress.process_tree import ProcessTree
+from rankstep.stress.processes.tree import ProcessTree
+from rankstep.stress.vllm.cpu.environment import prepare
 
 _OWN = "tests/v1/distributed/test_async_llm_dp.py"
 # Left out: the load test, the dense cases, and the one that calls CUDA.

@@ -17,13 +17,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from rankstep.fixes.trtllm.tuner_vote import TUNER_VOTE
-from rankstep.fixes.vllm.fast_pause import FAST_PAUSE
-from rankstep.fixes.vllm.hold import HOLD
-from rankstep.fixes.vllm.take_turns import TAKE_TURNS
+from rankstep.engines.trtllm.fixes.tuner_vote import TUNER_VOTE
+from rankstep.engines.vllm.fixes.fast_pause import FAST_PAUSE
+from rankstep.engines.vllm.fixes.hold import HOLD
+from rankstep.engines.vllm.fixes.take_turns import TAKE_TURNS
+from rankstep.engines.vllm.record import Watcher
 from rankstep.patching.fix import Fix
 from rankstep.recorder.record_file import SUFFIX, RecordWriter, read_record
-from rankstep.recorder.vllm import Watcher
 
 _CALLS = 200_000
 _RANKS = 1024

@@ -26,9 +26,9 @@ from typing import Any
 import psutil
 import torch.distributed
 
-from rankstep.fixes.vllm.fast_pause import FAST_PAUSE, EarlyVote
-from rankstep.fixes.vllm.turns.rank import Rank
-from rankstep.stress.cpu.environment import OFFLINE
+from rankstep.engines.vllm.fixes.fast_pause import FAST_PAUSE, EarlyVote
+from rankstep.engines.vllm.fixes.turns.rank import Rank
+from rankstep.stress.vllm.cpu.environment import OFFLINE
 
 _HOST = "127.0.0.1"
 _BARRIER_SECONDS = 120

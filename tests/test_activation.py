@@ -5,13 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from rankstep.fixes.vllm.scope import untested_feature
+from rankstep.engines.vllm.fixes.scope import untested_feature
 from support import CHECKOUT, MAIN, NEWEST, python_with, run
 
 ALL_WRAPPED = {
     "DPEngineCoreProc.__init__": ["agree", "fresh-replies"],
     "DPEngineCoreProc._initialize_kv_caches": ["agree"],
     "DPEngineCoreProc._handle_client_request": ["announce", "sleep-guard", "take-turns"],
+    "DPEngineCoreProc._process_input_queue": ["take-turns"],
     "DPEngineCoreProc.add_request": ["announce"],
     "DPEngineCoreProc.pause_scheduler": ["device-idle"],
     "DPEngineCoreProc.reset_prefix_cache": ["keep-token"],
@@ -24,7 +25,7 @@ INDEPENDENT = {"agree", "roll-call", "keep-token", "device-idle", "fresh-replies
 NO_HOOK = "import rankstep.boot as boot; sys.meta_path.remove(boot._FINDER)"
 LOAD_PLUGINS = "import vllm.plugins; vllm.plugins.load_general_plugins()"
 REPLACE = "core.DPEngineCoreProc._handle_client_request = lambda *_: None"
-BREAK_RANKSTEP = "sys.modules['rankstep.fixes'] = None"
+BREAK_RANKSTEP = "sys.modules['rankstep.engines.vllm.fixes'] = None"
 
 
 def import_engine(before="", after="", release=MAIN, **variables):

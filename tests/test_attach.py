@@ -14,11 +14,11 @@ import urllib.request
 import pytest
 
 from rankstep.errors import UsageError
-from rankstep.stress.cpu.environment import prepare_for_launch
 from rankstep.stress.options import Options
-from rankstep.stress.ports import free_ports
-from rankstep.stress.real.access import server_url
-from rankstep.stress.real.prompts import read_prompts
+from rankstep.stress.processes.ports import free_ports
+from rankstep.stress.vllm.cpu.environment import prepare_for_launch
+from rankstep.stress.vllm.real.access import server_url
+from rankstep.stress.vllm.real.prompts import read_prompts
 from support import MAIN, NEWEST, assert_one_line_refusal, environment, python_with, rankstep, run
 
 KEY, SECRET_PROMPT = "key-of-the-test", "w7 w3 w7 w3 w11"
@@ -43,7 +43,13 @@ def serving(folder, *arguments):
     )
     variables = prepare_for_launch(folder, Options((), ()), one_host=True)
     [port] = free_ports(1)
-    command = [python_with(NEWEST), "-m", "rankstep.stress.cpu.command", "serve", folder / "model"]
+    command = [
+        python_with(NEWEST),
+        "-m",
+        "rankstep.stress.vllm.cpu.command",
+        "serve",
+        folder / "model",
+    ]
     command += ["-dp", "2", "-ep", "--host=127.0.0.1", f"--port={port}", f"--api-key={KEY}"]
     command += [f"--ssl-certfile={certificate}", f"--ssl-keyfile={key}", *arguments]
     with (folder / "log").open("w") as log:

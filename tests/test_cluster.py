@@ -7,7 +7,7 @@ import pytest
 
 import releases
 from rankstep.stress.history import read_events
-from rankstep.stress.scenarios import SCENARIOS
+from rankstep.stress.vllm.scenarios import SCENARIOS
 from support import MAIN, NEWEST, OLDEST, rankstep
 
 pytestmark = pytest.mark.cluster

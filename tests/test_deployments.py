@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from rankstep.stress.cpu.environment import prepare
 from rankstep.stress.options import Options
+from rankstep.stress.vllm.cpu.environment import prepare
 from support import CHECKOUT, MAIN, NEWEST, python_with, run
 
 pytestmark = pytest.mark.cluster

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankstep.errors import UsageError
-from rankstep.stress.differential.compare import differences, ended_cleanly
-from rankstep.stress.differential.draw import draw_plan
-from rankstep.stress.differential.steps import _ARGUMENTS, parse_steps
+from rankstep.stress.vllm.differential.compare import differences, ended_cleanly
+from rankstep.stress.vllm.differential.draw import draw_plan
+from rankstep.stress.vllm.differential.steps import _ARGUMENTS, parse_steps
 from support import CHECKOUT
 
 STOCK = {

@@ -145,7 +145,7 @@ def test_engine_that_dies_at_start_is_reported_with_its_own_error(tmp_path):
         "import sys\n"
         "class Refuse:\n"
         "    def find_spec(self, name, path=None, target=None):\n"
-        "        if name == 'rankstep.stress.cpu.worker':\n"
+        "        if name == 'rankstep.stress.vllm.cpu.worker':\n"
         "            raise MemoryError('no room for the model')\n"
         "sys.meta_path.insert(0, Refuse())\n"
     )

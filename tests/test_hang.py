@@ -1,8 +1,8 @@
 import pytest
 
 from rankstep.stress.checker import Checker
-from rankstep.stress.cpu.cluster import root_cause
-from rankstep.stress.hang import MAX_IDLE_DUMMY_BATCHES, HangWatch, describe_waits
+from rankstep.stress.vllm.cpu.cluster import root_cause
+from rankstep.stress.vllm.hang import MAX_IDLE_DUMMY_BATCHES, HangWatch, describe_waits
 
 DUMMY = {"kind": "enter", "rank": 0, "place": "dummy"}
 FORWARD = {"kind": "enter", "rank": 0, "place": "forward"}

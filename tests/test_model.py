@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankstep.stress import model
-from rankstep.stress.cpu.moe import ExpertShard
+from rankstep.stress.vllm import model
+from rankstep.stress.vllm.cpu.moe import ExpertShard
 
 PROMPTS = [model.prompt(topic, 1 + topic) for topic in range(32)]
 

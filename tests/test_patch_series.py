@@ -11,11 +11,11 @@ import pytest
 import patch_matrix
 import refresh_series
 from patched import patched_copy, sdist_files, vllm_series
-from rankstep.fixes import FIXES
-from rankstep.hazards import HAZARDS
+from rankstep.engines.trtllm.hazards import HAZARDS as TUNER_HAZARDS
+from rankstep.engines.vllm.fixes import FIXES
+from rankstep.engines.vllm.hazards import HAZARDS
 from rankstep.patchset.presence import present_of, present_patches
 from rankstep.patchset.series import ROOT, all_series, read_series
-from rankstep.tuner_hazards import TUNER_HAZARDS
 from support import ENVIRONMENTS, NEWEST, rankstep, run, vllm_folder
 
 each_vllm_series = pytest.mark.parametrize("series", vllm_series(), ids=lambda s: s.base)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rankstep.errors import UsageError
-from rankstep.stress.plan import Step, draw_plan, parse_plan, shrink, write_plan
+from rankstep.stress.vllm.plan import Step, draw_plan, parse_plan, shrink, write_plan
 
 
 @given(st.integers(0, 10**6), st.integers(2, 8))

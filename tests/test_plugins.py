@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from rankstep.stress.cpu.environment import prepare
 from rankstep.stress.options import Options
+from rankstep.stress.vllm.cpu.environment import prepare
 from support import CHECKOUT, rankstep
 
 ADVICE = "remove that patch, or set RANKSTEP_OVERRULE=other_project if"

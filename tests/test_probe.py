@@ -8,7 +8,7 @@ from support import run
 SIGNALLED_WHILE_ANSWERING = """
 import signal, sys
 from pathlib import Path
-from rankstep.stress.cpu import probe
+from rankstep.stress.vllm.cpu import probe
 
 repeats = [signal.SIGWINCH]
 

@@ -7,13 +7,13 @@ import pytest
 import hazard_table
 import record_shapes
 import releases
-from rankstep.fixes import FIXES
-from rankstep.fixes.vllm.eras import KNOWN_SHAPES, outside
-from rankstep.hazards import HAZARDS
+from rankstep.engines.vllm.eras import KNOWN_SHAPES, outside
+from rankstep.engines.vllm.fixes import FIXES
+from rankstep.engines.vllm.hazards import HAZARDS
 from rankstep.patching.plan import make_plan
 from rankstep.patching.settings import Settings
 from rankstep.patching.shapes import Source
-from rankstep.stress.scenarios import SCENARIOS
+from rankstep.stress.vllm.scenarios import SCENARIOS
 from support import CHECKOUT, ENVIRONMENTS, MAIN
 
 

@@ -3,11 +3,11 @@
 import ast
 import shutil
 
-from rankstep.fixes.vllm.revision import FINGERPRINT, REVISION
+from rankstep.engines.vllm.fixes.revision import FINGERPRINT, REVISION
 from rankstep.patching.shapes import fingerprint_of
 from support import CHECKOUT
 
-PROTOCOL = CHECKOUT / "overlay/rankstep/fixes/vllm"
+PROTOCOL = CHECKOUT / "overlay/rankstep/engines/vllm/fixes"
 
 
 def fingerprint(folder):

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from rankstep.engines.vllm.fixes import FIXES
 from rankstep.errors import UsageError
-from rankstep.fixes import FIXES
 from rankstep.patching.settings import Mode, Settings, read_settings
 from rankstep.patching.variables import find_strays
 from support import CHECKOUT

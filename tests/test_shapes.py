@@ -1,6 +1,6 @@
 import pytest
 
-from rankstep.fixes import FIXES
+from rankstep.engines.vllm.fixes import FIXES
 from rankstep.patching.fix import Need
 from rankstep.patching.plan import make_plan
 from rankstep.patching.settings import Mode, Settings

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankstep.fixes.vllm.turns.store import Store
+from rankstep.engines.vllm.fixes.turns.store import Store
 from simulated.group import FakeStore
 
 

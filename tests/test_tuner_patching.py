@@ -5,15 +5,16 @@ import json
 import pytest
 
 import tuner_matrix
+from rankstep.engines.trtllm.exposure import assess_tuner, plan_for_tuner
+from rankstep.engines.trtllm.hazards import HAZARDS as TUNER_HAZARDS
 from rankstep.errors import UsageError
-from rankstep.exposure import Status, assess_tuner, plan_for_tuner
-from rankstep.fixes import ALL_FIXES
+from rankstep.exposure import Status
+from rankstep.patching.engine import all_fixes
 from rankstep.patching.settings import Mode, Settings, read_settings
 from rankstep.patching.shapes import Source
 from rankstep.stress.trtllm.scenarios import SCENARIOS
 from rankstep.stress.trtllm.standin.eras import ERAS
 from rankstep.stress.trtllm.standin.package import write_package
-from rankstep.tuner_hazards import TUNER_HAZARDS
 from support import MAIN, python_with, rankstep, run
 
 ALWAYS = {"tuner-vote", "lockstep", "warmup-meetings", "watchdog"}
@@ -138,7 +139,7 @@ def test_doctor_does_not_import_it(tmp_path):
 )
 def test_bad_value_is_named(variables, message):
     with pytest.raises(UsageError, match=message):
-        read_settings(ALL_FIXES, variables)
+        read_settings(all_fixes(), variables)
 
 
 @pytest.mark.parametrize("era", ERAS)

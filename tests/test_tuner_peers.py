@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from torch.distributed import HashStore
 
-from rankstep.fixes.trtllm.tuning.mailbox import StoreMailbox
-from rankstep.fixes.trtllm.tuning.peers import Peers, RanksDiverged
-from rankstep.fixes.trtllm.tuning.stage import _call_roll
+from rankstep.engines.trtllm.fixes.tuning.mailbox import StoreMailbox
+from rankstep.engines.trtllm.fixes.tuning.peers import Peers, RanksDiverged
+from rankstep.engines.trtllm.fixes.tuning.stage import _call_roll
 
 
 def run_ranks(*programs):

@@ -1,11 +1,13 @@
 """The import hook that `rankstep.pth` installs in every Python process.
 
-It may import only what the interpreter has loaded already, which is why the annotations are
-strings. The rest of rankstep loads when a program first imports an engine's code.
+Beside the registry it may import only what the interpreter has loaded already, which is why the
+annotations are strings. The rest of rankstep loads when a program imports an engine's code.
 """
 
 import os
 import sys
+
+from rankstep.registry import ENGINES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,14 +16,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-WATCHED_PREFIX = "vllm.v1.engine"
-WATCHED = (
-    WATCHED_PREFIX,
-    "vllm.v1.worker.worker_base",
-    "tensorrt_llm._torch.autotuner",
-    "tensorrt_llm._torch.pyexecutor.model_engine",
-    "tensorrt_llm._torch.pyexecutor.engine.runners.decoder.warmup",
-)
+WATCHED = tuple(module for modules in ENGINES.values() for module in modules)
 
 
 class _NotifyingLoader:

@@ -13,21 +13,21 @@ from vllm import LLM, SamplingParams
 from vllm.v1.engine import core
 
 from rankstep import boot
-from rankstep.fixes.vllm import coexist
-from rankstep.fixes.vllm.agree import ROLL_CALL_METHOD, planned_fixes
-from rankstep.fixes.vllm.roll_call import roll_of
-from rankstep.patching.ledger import LEDGER
+from rankstep.engines.vllm.fixes import coexist
+from rankstep.engines.vllm.fixes.agree import ROLL_CALL_METHOD, planned_fixes
+from rankstep.engines.vllm.fixes.roll_call import roll_of
+from rankstep.engines.vllm.ledger import LEDGER
 from rankstep.patching.reading import definition_of
 from rankstep.patching.settings import Mode
 from rankstep.patching.shapes import fingerprint_of
-from rankstep.stress import model
-from rankstep.stress.cpu import confinement
-from rankstep.stress.cpu.arguments import engine_arguments
-from rankstep.stress.cpu.front_end import start_front_end
-from rankstep.stress.cpu.moe import register_model
-from rankstep.stress.layout import Layout
 from rankstep.stress.options import Options
-from rankstep.stress.servers.in_process import InProcessServer
+from rankstep.stress.processes import confinement
+from rankstep.stress.vllm import model
+from rankstep.stress.vllm.cpu.arguments import engine_arguments
+from rankstep.stress.vllm.cpu.front_end import start_front_end
+from rankstep.stress.vllm.cpu.moe import register_model
+from rankstep.stress.vllm.layout import Layout
+from rankstep.stress.vllm.servers.in_process import InProcessServer
 
 OPTIONS = Options((), ())
 PROMPT = model.prompt(0, 5)

@@ -6,12 +6,12 @@ import json
 import weakref
 from pathlib import Path
 
-from rankstep.stress.cpu.front_end import start_front_end
-from rankstep.stress.gates import coordinator_held
-from rankstep.stress.group import Group, eventually
-from rankstep.stress.layout import Layout
 from rankstep.stress.options import Options
-from rankstep.stress.servers.in_process import InProcessServer
+from rankstep.stress.vllm.cpu.front_end import start_front_end
+from rankstep.stress.vllm.gates import coordinator_held
+from rankstep.stress.vllm.group import Group, eventually
+from rankstep.stress.vllm.layout import Layout
+from rankstep.stress.vllm.servers.in_process import InProcessServer
 
 
 async def observe(llm):

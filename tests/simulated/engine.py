@@ -4,7 +4,7 @@ import enum
 from concurrent.futures import Future
 from types import SimpleNamespace
 
-from rankstep.fixes import FIXES
+from rankstep.engines.vllm.fixes import FIXES
 from simulated.scheduler import Queue
 
 Type = enum.Enum("Type", "ADD ABORT UTILITY START_DP_WAVE")

@@ -8,9 +8,9 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
-from rankstep.fixes.vllm.eras import ENGINE_MODULE
-from rankstep.fixes.vllm.turns import linger, meeting, sequencer, store
-from rankstep.fixes.vllm.turns.messages import with_ticket
+from rankstep.engines.vllm.eras import ENGINE_MODULE
+from rankstep.engines.vllm.fixes.turns import linger, meeting, sequencer, store
+from rankstep.engines.vllm.fixes.turns.messages import with_ticket
 from simulated.engine import RULES, Engine, Type, VotingEngine, with_rules
 from simulated.scheduler import Future, Queue, Scheduler
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rankstep.stress import history
 from rankstep.stress.options import STOCK
-from rankstep.stress.scenarios.bench import BENCH
+from rankstep.stress.vllm.scenarios.bench import BENCH
 
 FORMAT = 1
 

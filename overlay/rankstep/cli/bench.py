@@ -13,14 +13,14 @@ from rankstep.cli import stress_real, stress_trtllm, stress_vllm
 from rankstep.cli.stress_plan import Run, refuse_options, require_harness
 from rankstep.cli.values import duration, forward_time, integer, megabytes
 from rankstep.errors import ExitStatus, UsageError
-from rankstep.fixes import ALL_FIXES
+from rankstep.patching.engine import all_fixes
 from rankstep.patching.settings import read_settings
 from rankstep.stress.arms import RECORDS
-from rankstep.stress.layout import INTERNAL
 from rankstep.stress.options import FAST_PAUSE, OVERLAY, STOCK, Options
-from rankstep.stress.real.access import Workload, make_access
-from rankstep.stress.scenarios.bench import BENCH
 from rankstep.stress.trtllm.standin.eras import ERAS
+from rankstep.stress.vllm.layout import INTERNAL
+from rankstep.stress.vllm.real.access import Workload, make_access
+from rankstep.stress.vllm.scenarios.bench import BENCH
 
 if TYPE_CHECKING:
     from rankstep.stress.run_folder import RunFolder
@@ -68,7 +68,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    read_settings(ALL_FIXES)
+    read_settings(all_fixes())
     require_harness("matplotlib")
     if arguments.engine_words and not (arguments.model or arguments.cpu_workers):
         raise UsageError("the words after -- are for --model")

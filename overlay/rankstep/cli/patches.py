@@ -9,9 +9,10 @@ from pathlib import Path
 from rankstep.errors import ExitStatus, UsageError
 from rankstep.patchset import transaction
 from rankstep.patchset.presence import present_of
-from rankstep.patchset.series import PACKAGES, Series, all_series
+from rankstep.patchset.series import Series, all_series
 from rankstep.patchset.stage import stage
 from rankstep.patchset.tree import Refusal, Tree, choose_series, find_tree
+from rankstep.registry import PACKAGES
 
 SUMMARY = "List, check, apply, revert or stage the fixes as plain diffs."
 _ACTIONS = {

@@ -10,7 +10,7 @@ from rankstep.cli import stress_real, stress_trtllm, stress_vllm
 from rankstep.cli.install_hints import require
 from rankstep.cli.values import duration, forward_time, integer
 from rankstep.errors import ExitStatus, UsageError
-from rankstep.fixes import ALL_FIXES
+from rankstep.patching.engine import all_fixes
 from rankstep.patching.settings import Mode, read_settings
 from rankstep.stress.options import DEFAULT_SHRINK_TRIALS, OVERLAY, STOCK, Options
 from rankstep.stress.trtllm.standin.eras import ERAS
@@ -82,7 +82,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    mode, target = read_settings(ALL_FIXES).mode, _TARGETS[arguments.target]
+    mode, target = read_settings(all_fixes()).mode, _TARGETS[arguments.target]
     if arguments.list:
         _print_list(target.LISTING, as_json=arguments.json)
         return ExitStatus.HOLDS

@@ -14,9 +14,9 @@ from rankstep.errors import UsageError
 from rankstep.exposure import find_package
 from rankstep.patching.settings import read_record_folder
 from rankstep.stress.options import OVERLAY, STOCK, Options
-from rankstep.stress.real.access import Access, Workload, make_access, server_url
-from rankstep.stress.real.prompts import read_prompts
-from rankstep.stress.scenarios import SCENARIOS
+from rankstep.stress.vllm.real.access import Access, Workload, make_access, server_url
+from rankstep.stress.vllm.real.prompts import read_prompts
+from rankstep.stress.vllm.scenarios import SCENARIOS
 
 # The others stop processes, or need the CPU worker.
 FITTING = ("hammer", "retries", "prime-rl", "skyrl", "trl", "areal")
@@ -90,8 +90,8 @@ def split_words(option: str, text: str) -> list[str]:
 def _attach(
     arguments: argparse.Namespace, options: Options, access: Access, workload: Workload
 ) -> Run:
-    from rankstep.stress.real.attach import Attachment
     from rankstep.stress.runner import run_arms
+    from rankstep.stress.vllm.real.attach import Attachment
 
     others = ("model", "stock", "compare", "dp", "tp", "pp", "forward_ms", *LAUNCH_OPTIONS)
     refuse_options(arguments, others, "does not go with --url: a running server is as it is")
@@ -120,8 +120,8 @@ def _attach(
 def plan_launch(
     arguments: argparse.Namespace, options: Options, access: Access, workload: Workload
 ) -> Run:
-    from rankstep.stress.real.launch import Launch
     from rankstep.stress.runner import run_arms
+    from rankstep.stress.vllm.real.launch import Launch
 
     if arguments.cpu_workers:
         refuse_options(arguments, ("model",), "does not go with --cpu-workers, which has its own")

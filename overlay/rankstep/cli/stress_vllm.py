@@ -9,16 +9,17 @@ from dataclasses import replace
 from rankstep.cli import stress_real
 from rankstep.cli.install_hints import NO_HOOK, install_command
 from rankstep.cli.stress_plan import Run, known_names, refuse_options, require_harness
+from rankstep.engines.vllm.exposure import find_trigger, outside_installed, stock_statuses
 from rankstep.errors import UsageError
-from rankstep.exposure import Status, find_package, find_trigger, outside_installed, stock_statuses
-from rankstep.stress.controls import CONTROLS
-from rankstep.stress.differential.steps import parse_steps
-from rankstep.stress.layout import TOPOLOGIES
+from rankstep.exposure import Status, find_package
 from rankstep.stress.options import MAX_PP, MAX_RANKS, MAX_TP, OVERLAY, Options
-from rankstep.stress.plan import parse_plan, write_plan
-from rankstep.stress.scenarios import SCENARIOS
-from rankstep.stress.scenarios.differential import DIFFERENTIAL
-from rankstep.stress.scenarios.scenario import Scenario
+from rankstep.stress.vllm.controls import CONTROLS
+from rankstep.stress.vllm.differential.steps import parse_steps
+from rankstep.stress.vllm.layout import TOPOLOGIES
+from rankstep.stress.vllm.plan import parse_plan, write_plan
+from rankstep.stress.vllm.scenarios import SCENARIOS
+from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL
+from rankstep.stress.vllm.scenarios.scenario import Scenario
 
 _OFFERED = SCENARIOS | {DIFFERENTIAL.name: DIFFERENTIAL}
 LISTING = {

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rankstep.diagnosis.record import Life, Record
-from rankstep.diagnosis.verdict import ENGINES, Verdict, judge_group
+from rankstep.diagnosis.verdict import Verdict, judge_group
 from rankstep.errors import UsageError
 from rankstep.recorder import process
 from rankstep.recorder.record_file import SUFFIX, UnreadableRecord, read_record
 from rankstep.recorder.recorder import BEAT_SECONDS
+from rankstep.registry import ENGINES
 from rankstep.typed_json import WrongField
 
 MAX_RECORDS = 65_536
@@ -21,6 +22,8 @@ LOOK_SECONDS = 2.2 * BEAT_SECONDS
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The verdicts on all groups in a folder."""
+
     verdicts: list[Verdict]
     # Groups of earlier starts, which are not judged.
     earlier_groups: int
@@ -32,6 +35,8 @@ class Diagnosis:
 
 
 class RecordFolder:
+    """A job's RANKSTEP_DIR, which can be diagnosed again and again."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._beats: dict[Path, int] = {}

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
+from types import GenericAlias
 from typing import Any, TypedDict
 
+from rankstep import registry
 from rankstep.typed_json import WrongField, build
 
 # In beats of half a second. A cycle of waits is certain; an idle peer may yet be woken.
@@ -16,6 +18,8 @@ MAX_RANKS = 65_536
 
 
 class Life(str, Enum):
+    """Whether a rank's process is still there."""
+
     LIVE = "live"
     STOPPED = "stopped"
     DEAD = "dead"
@@ -25,6 +29,8 @@ class Life(str, Enum):
 
 
 class State(str, Enum):
+    """What a group of ranks is doing."""
+
     IDLE = "idle"
     RUNNING = "running"
     PAUSED = "paused"
@@ -40,27 +46,6 @@ class State(str, Enum):
         return self in (State.DEAD, State.SPINNING, State.DEADLOCKED)
 
 
-class Facts(TypedDict, total=False):
-    """Those that a verdict rests on, for vLLM and then for TensorRT-LLM. A record may have more."""
-
-    rpcs: int
-    pauses: int
-    paused: bool
-    pausing: bool
-    voted: bool
-    pauses_by_vote: bool
-    asleep: bool
-    separate_servers: bool | None
-    failed_workers: list[int]
-    stage: int
-    batch: bool | None
-    from_file: bool
-    tuning: bool
-    blocked_in: str
-    open_ops: list[str]
-    ops: dict[str, dict[str, Any]]
-
-
 class _Event(TypedDict):
     """What every event has. Each kind adds details of its own."""
 
@@ -70,6 +55,8 @@ class _Event(TypedDict):
 
 @dataclass(frozen=True)
 class View:
+    """Where a rank is at one moment, and for how long it has not moved."""
+
     place: str
     detail: str
     moves: int
@@ -77,11 +64,14 @@ class View:
     still: int
     barren: int
     barren_steps: int
-    facts: Facts
+    # Each engine has its own, which its `diagnose.py` declares as `Facts`.
+    facts: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Record:
+    """All that one rank has written down."""
+
     engine: str
     version: str
     group: str
@@ -107,6 +97,11 @@ class Record:
         """Raises WrongField. Fields that a later version adds are left out."""
         record = build(cls, data | {"life": Life.SILENT})
         build(dict[str, list[_Event]], {"events": record.events})
+        if record.engine in registry.ENGINES:
+            facts = registry.load(record.engine, "diagnose").Facts
+            views = {"now": record.now, "stall": record.stall}
+            kind: Any = GenericAlias(dict, (str, GenericAlias(dict, (str, facts))))
+            build(kind, {name: {"facts": view.facts} for name, view in views.items() if view})
         if not 0 <= record.rank < record.size <= MAX_RANKS:
             raise WrongField(f"must be from 0 to below its size, of at most {MAX_RANKS}", "rank")
         return record
@@ -117,6 +112,8 @@ class Record:
 
 @dataclass(frozen=True)
 class Finding:
+    """The state of a group, in a word and in a sentence."""
+
     state: State
     summary: str
     hazard: str | None = None

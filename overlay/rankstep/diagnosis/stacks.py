@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,11 +13,14 @@ from pathlib import Path
 from rankstep.diagnosis.record import Life, Record
 from rankstep.recorder import process
 
+# The first is where rankstep 0.1 kept them.
+_WRAPPERS = re.compile(r"/recorder/|/engines/\w+/record\.py")
+
 
 def stacks_of(record: Record) -> str:
     # The rank's own thread is the one that rankstep's wrappers are on.
     threads = [thread for thread in record.stacks.split("\n\n") if "Current thread" not in thread]
-    own = [thread for thread in threads if "/recorder/" in thread] or threads[-1:]
+    own = [thread for thread in threads if _WRAPPERS.search(thread)] or threads[-1:]
     return "\n".join([*own, *_from_py_spy(record)]).strip()
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from rankstep.diagnosis import trtllm, vllm_waits
 from rankstep.diagnosis.record import (
     PATIENT_BEATS,
     Finding,
@@ -14,30 +13,17 @@ from rankstep.diagnosis.record import (
     name_ranks,
     say_of,
 )
-from rankstep.fixes import ALL_FIXES
-from rankstep.fixes.vllm.eras import CLIENT_MODULE
-from rankstep.hazards import HAZARDS
+from rankstep.diagnosis.rules import rules_for
+from rankstep.hazards import hazards_of
 from rankstep.patching.settings import Mode
-from rankstep.tuner_hazards import TUNER_HAZARDS
 
-ENGINES = {"vllm": vllm_waits, "trtllm": trtllm}
-_HAZARDS = {hazard.id: hazard for hazard in (*HAZARDS, *TUNER_HAZARDS)}
-_FIXES = {fix.name: fix for fix in ALL_FIXES}
 _FIXING_MODES = [mode.value for mode in Mode if mode.applies_fixes]
-# Where the overlay cannot cure it alone.
-_ADVICE = {
-    "one-by-one": "Send each pause and resume to all servers at once.",
-    "unpaused-rpc": "Or pause all servers before the RPC. A slow local one will end by itself.",
-    "silent-death": "The dead rank's log says why it died.",
-    "hidden-worker-error": "The worker's log has its error.",
-    "missing-batch": "Leave more memory for the KV cache.",
-    "merge-lists-differ": "Give all ranks the same number of warm-up tokens.",
-    "merge-tactic-throws": "Find out why that tactic fails on one rank.",
-}
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What was found in one group of ranks, and what to do about it."""
+
     records: list[Record]
     finding: Finding
     remedy: str
@@ -55,15 +41,15 @@ def judge_group(records: list[Record]) -> Verdict:
 
 
 def describe(record: Record) -> str:
-    return str(ENGINES[record.engine].describe(record))
+    return rules_for(record.engine).describe(record)
 
 
 def _judge(records: list[Record]) -> Finding:
-    judge = ENGINES[records[0].engine].judge
+    judge = rules_for(records[0].engine).judge
     by_life = {life: [r.rank for r in records if r.life is life] for life in Life}
     unheard = set(range(records[0].size)) - {record.rank for record in records}
     if len(by_life[Life.LIVE]) == len(records):
-        finding: Finding = judge(records)
+        finding = judge(records)
         if unheard and not finding.state.is_hang:
             absent = say_of(unheard, "has no record", "have no record")
             return replace(finding, state=State.UNCLEAR, summary=f"{finding.summary}; {absent}")
@@ -72,7 +58,7 @@ def _judge(records: list[Record]) -> Finding:
         return Finding(State.SLOW, say_of(by_life[Life.STOPPED], "is stopped", "are stopped"))
     gone = by_life[Life.DEAD] + by_life[Life.ENDED]
     if gone or not by_life[Life.LIVE]:
-        earlier: Finding = judge([replace(r, now=r.stall or r.now) for r in records])
+        earlier = judge([replace(r, now=r.stall or r.now) for r in records])
         if not earlier.state.is_hang and not by_life[Life.LIVE]:
             earlier = judge(records)
         if earlier.state.is_hang:
@@ -96,33 +82,23 @@ def _judge_loss(records: list[Record], by_life: dict[Life, list[int]]) -> Findin
         return Finding(State.SLOW if waited else State.UNCLEAR, f"{summary}: stopped, or gone")
     else:
         return Finding(State.ENDED, say_of(by_life[Life.ENDED], "has shut down", "have shut down"))
-    in_call = any(_is_in_control_call(record) for record in records)
-    return Finding(State.DEAD, summary, "silent-death" if in_call else None)
-
-
-def _is_in_control_call(record: Record) -> bool:
-    stepping_to_pause = record.fact("paused") and record.now.place != "idle"
-    last = record.events[-1].get("what") if record.events else None
-    calling = record.now.place in ("rpc", "barrier") or last == "pause"
-    return record.engine == "vllm" and bool(calling or stepping_to_pause)
+    return Finding(State.DEAD, summary, rules_for(records[0].engine).hazard_after_death(records))
 
 
 def _remedy(finding: Finding, records: list[Record]) -> str:
     if not finding.state.is_hang:
         return ""
-    hazard = _HAZARDS.get(finding.hazard or "")
+    hazard = next((h for h in hazards_of(records[0].engine) if h.id == finding.hazard), None)
     if hazard is None:
         return "Restart the job, and keep this folder and the ranks' logs."
     cure = _cure(hazard.fixes, records)
-    return (
-        f"{hazard.cause[0].upper()}{hazard.cause[1:]}. {cure} {_ADVICE.get(hazard.id, '')}".strip()
-    )
+    return f"{hazard.cause[0].upper()}{hazard.cause[1:]}. {cure} {hazard.advice}".strip()
 
 
 def _cure(fixes: tuple[str, ...], records: list[Record]) -> str:
     if any(record.mode not in _FIXING_MODES for record in records):
         return f"Restart with RANKSTEP=on on all ranks, for {' and '.join(fixes)}."
-    needed = _as_ranks_know_them(fixes)
+    needed = rules_for(records[0].engine).as_recorded(fixes)
     lacking = {r.rank: [fix for fix in needed if fix not in r.fixes] for r in records}
     if missing := [fix for fix in needed if any(fix in each for each in lacking.values())]:
         ranks = name_ranks(rank for rank, each in lacking.items() if each)
@@ -131,11 +107,3 @@ def _cure(fixes: tuple[str, ...], records: list[Record]) -> str:
             "begin with `rankstep[` in the job's log say why; mend that, and restart."
         )
     return "Restart the job."
-
-
-def _as_ranks_know_them(fixes: tuple[str, ...]) -> list[str]:
-    """A front end keeps no record, so the ranks' halves of its fix stand for it."""
-    found = []
-    for fix in map(_FIXES.__getitem__, fixes):
-        found += _as_ranks_know_them(fix.needs) if fix.module == CLIENT_MODULE else [fix.name]
-    return list(dict.fromkeys(found))

@@ -48,13 +48,15 @@ class Fix:
     # The upstream functions whose shapes `judge` compares with the recorded ones.
     relies_on: tuple[str, ...]
     judge: Callable[[Source], Finding]
-    # Fixes that must be in force too, wherever this vLLM needs them.
+    # Fixes that must be in force too, wherever this release needs them.
     needs: tuple[str, ...] = ()
     # Where else upstream has kept the code that it wraps.
     other_modules: tuple[str, ...] = ()
     # Applied only if RANKSTEP_ENABLE names it, or the fix that it is `enabled_with`.
     opt_in: bool = False
     enabled_with: str = ""
+    # It names a hang that it cannot cure.
+    only_reports: bool = False
 
     @property
     def switch(self) -> str:

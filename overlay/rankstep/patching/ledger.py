@@ -11,6 +11,9 @@ from enum import Enum
 from typing import Any
 
 from rankstep.patching.settings import Mode
+from rankstep.released import moved_from
+
+__getattr__ = moved_from(__name__)
 
 
 class State(str, Enum):
@@ -74,7 +77,7 @@ class Ledger:
             say(message)
             return
         say(f"{message}; RANKSTEP=strict refuses to start")
-        # Not an Exception: vLLM only logs those when they come from a plugin.
+        # Not an Exception: an engine may only log those when they come from a plugin.
         raise SystemExit(1)
 
 
@@ -83,11 +86,6 @@ def by_reason(reasons: Mapping[str, str]) -> dict[str, list[str]]:
 
 
 def say(message: str) -> None:
-    # Not through `logging`: vLLM configures only its own logger, which would hide this line.
+    # Not through `logging`: an engine that configures only its own logger would hide this line.
     with contextlib.suppress(AttributeError, OSError, ValueError):
         sys.stderr.write(f"rankstep[{os.getpid()}]: {message}\n")
-
-
-# vLLM's.
-LEDGER = Ledger()
-TRTLLM_LEDGER = Ledger()

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
+from rankstep import registry
 from rankstep.errors import UsageError
-from rankstep.hazards import HAZARDS
+from rankstep.hazards import hazards_of
 from rankstep.patching.fix import Fix
-from rankstep.tuner_hazards import TUNER_HAZARDS
 
 
 class Mode(str, Enum):
@@ -100,11 +100,13 @@ def _read_skip(
     fixes: Sequence[Fix], chosen: Sequence[Fix], environ: Mapping[str, str]
 ) -> frozenset[str]:
     variable = _read("RANKSTEP_SKIP", environ)[0]
-    meanings = {fix.name: (fix.name,) for fix in fixes} | {
-        hazard.id: _with_dependents(hazard.fixes, chosen) for hazard in (*HAZARDS, *TUNER_HAZARDS)
-    }
+    words, meanings = read_words("RANKSTEP_SKIP", environ), {f.name: [f.name] for f in fixes}
+    # The fixes' own engines come first, and mostly spare it the loading of the others.
+    for engine in (*(registry.engine_of(fix.module) for fix in fixes), *registry.ENGINES):
+        if not meanings.keys() >= set(words):
+            meanings |= {h.id: _with_dependents(h.fixes, chosen) for h in hazards_of(engine)}
     skip: set[str] = set()
-    for word in read_words("RANKSTEP_SKIP", environ):
+    for word in words:
         if word not in meanings:
             raise UsageError(f"{variable} names {word!r}; use any of {', '.join(meanings)}")
         skip.update(meanings[word])
@@ -118,16 +120,16 @@ def _read_skip(
     return frozenset(skip)
 
 
-def _with_dependents(names: Collection[str], fixes: Sequence[Fix]) -> tuple[str, ...]:
+def _with_dependents(names: Collection[str], fixes: Sequence[Fix]) -> list[str]:
     found: list[str] = []
     for fix in fixes:
         if fix.name in names or any(need in found for need in fix.needs):
             found.append(fix.name)
-    return tuple(found)
+    return found
 
 
 def _read(variable: str, environ: Mapping[str, str]) -> tuple[str, str]:
-    # TensorRT-LLM forwards only variables with its own prefix to MPI workers.
+    # One engine's launcher passes on only the variables that have this prefix.
     for name in (variable, f"TLLM_{variable}"):
         if value := environ.get(name, "").strip():
             return name, value

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+
+from rankstep.registry import ENGINES
 
 # By what a user may take each to be called after the prefix.
 _VARIABLES = {"MODE": "RANKSTEP"} | {
     word: f"RANKSTEP_{word}"
     for word in "DIR ENABLE LOCKSTEP_RUNNERS OVERRULE PEER_TIMEOUT SKIP WATCHDOG".split()  # noqa: SIM905
 }
+_ENGINE_PREFIX = re.compile(f"^({'|'.join(ENGINES)})_".upper())
 _OF_THE_HARNESS = ("RANKSTEP_STRESS_", "RANKSTEP_ENVS")
 
 
@@ -23,7 +27,7 @@ def find_strays(environ: Mapping[str, str] = os.environ) -> list[str]:
         name = variable.removeprefix("TLLM_")
         if name in _VARIABLES.values() or name.startswith(_OF_THE_HARNESS):
             continue
-        spelling = name.upper().removeprefix("VLLM_").replace("RANK_STEP", "RANKSTEP")
+        spelling = _ENGINE_PREFIX.sub("", name.upper()).replace("RANK_STEP", "RANKSTEP")
         prefix, _, rest = spelling.partition("_")
         if difflib.get_close_matches(prefix, ["RANKSTEP"], cutoff=0.85):
             near = difflib.get_close_matches(rest or "MODE", _VARIABLES, n=1)

@@ -8,7 +8,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-PACKAGES = {"vllm": "vllm", "trtllm": "tensorrt_llm"}
+from rankstep.registry import PACKAGES
+
 _PACKAGE_PARENT = Path(__file__).resolve().parent.parent.parent
 # In a checkout they lie at its top, and a wheel puts them beside the package.
 ROOT = _PACKAGE_PARENT / ("../patches" if _PACKAGE_PARENT.name == "overlay" else "rankstep_patches")

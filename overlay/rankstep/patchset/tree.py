@@ -17,7 +17,9 @@ from pathlib import Path
 from rankstep.errors import UsageError
 from rankstep.patchset.git import GitFailed, git
 from rankstep.patchset.presence import present_of
-from rankstep.patchset.series import PACKAGES, Patch, Series, all_series
+from rankstep.patchset.project import load_project
+from rankstep.patchset.series import Patch, Series, all_series
+from rankstep.registry import PACKAGES
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Tree:
         with contextlib.suppress(GitFailed, OSError):
             if self.is_checkout:
                 return git(self.root, "describe", "--tags", "--exact-match").removeprefix("v")
-            file = self.package / ("_version.py" if self.project == "vllm" else "version.py")
+            file = self.package / load_project(self.project).version_file
             found = re.search(r"""__version__ = .*?['"]([^'"+]+)""", file.read_text())
             return found and found[1]
         return None
@@ -119,7 +121,8 @@ def find_tree(folder: Path | None, project: str | None) -> Tree:
     if not trees:
         raise UsageError(missing.replace("{}", " or ".join(PACKAGES[name] for name in projects)))
     if len(trees) > 1:
-        raise UsageError("both engines are there; choose with --series vllm or --series trtllm")
+        choices = " or ".join(f"--series {tree.project}" for tree in trees)
+        raise UsageError(f"several engines are there; choose with {choices}")
     return trees[0]
 
 
@@ -131,10 +134,10 @@ def choose_series(tree: Tree, name: str | None, leftovers: Collection[str] = ())
         if not (named := [series for series in candidates if series.name == name]):
             raise UsageError(f"there is no series {name!r}; use {names}")
         return named[0]
-    if release and tree.project == "vllm":
+    if release and (project := load_project(tree.project)).series_for_each_release:
         if not (own := [series for series in candidates if series.base == release]):
             raise UsageError(
-                f"there is no series for vLLM {release}, only {names}; "
+                f"there is no series for {project.title} {release}, only {names}; "
                 "the overlay covers it, or try one with --series"
             )
         return own[0]

@@ -6,14 +6,14 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankstep.stress import model
 from rankstep.stress.arms import diagnosis_lines
 from rankstep.stress.history import Event, read_events
-from rankstep.stress.layout import Layout
-from rankstep.stress.promises import PAUSES, Promises
 from rankstep.stress.trtllm.checker import TunerChecker
 from rankstep.stress.verdict import Result, Verdict, fixes_in_force, fixes_left_out
-from rankstep.stress.weights import Weights
+from rankstep.stress.vllm import model
+from rankstep.stress.vllm.layout import Layout
+from rankstep.stress.vllm.promises import PAUSES, Promises
+from rankstep.stress.vllm.weights import Weights
 
 MAX_FINDINGS = 20
 _LAYOUT_KEYS = ("topology", "dp", "tp", "pp")

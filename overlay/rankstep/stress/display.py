@@ -15,10 +15,10 @@ from rich.text import Text
 
 from rankstep.patching.ledger import by_reason
 from rankstep.stress.bound import describe_bound
-from rankstep.stress.layout import Layout
 from rankstep.stress.options import OVERLAY
 from rankstep.stress.run_folder import RunFolder
 from rankstep.stress.verdict import Result, Verdict, left_out_of_overlay
+from rankstep.stress.vllm.layout import Layout
 
 _PLAIN_LINE_SECONDS = 10
 _CYCLES_FOR_A_BOUND = 30

@@ -12,22 +12,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rankstep.engines.vllm.exposure import stock_statuses
 from rankstep.errors import ExitStatus, UsageError
-from rankstep.exposure import Status, stock_statuses
+from rankstep.exposure import Status
 from rankstep.stress.arms import RECORDS, await_diagnosis
 from rankstep.stress.checker import Checker
-from rankstep.stress.cpu.cluster import Cluster
-from rankstep.stress.differential.check import run_differential
 from rankstep.stress.display import Display
-from rankstep.stress.hang import HangWatch, describe_waits
 from rankstep.stress.history import Reader, Writer
 from rankstep.stress.options import Options, replay_command
-from rankstep.stress.plan import Step, parse_plan, shrink, write_plan
 from rankstep.stress.run_folder import RunFolder
-from rankstep.stress.scenarios import RUNNABLE
-from rankstep.stress.scenarios.differential import DIFFERENTIAL
-from rankstep.stress.scenarios.scenario import Scenario
 from rankstep.stress.verdict import conclude
+from rankstep.stress.vllm.cpu.cluster import Cluster
+from rankstep.stress.vllm.differential.check import run_differential
+from rankstep.stress.vllm.hang import HangWatch, describe_waits
+from rankstep.stress.vllm.plan import Step, parse_plan, shrink, write_plan
+from rankstep.stress.vllm.scenarios import RUNNABLE
+from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL
+from rankstep.stress.vllm.scenarios.scenario import Scenario
 
 START_SECONDS = 300
 _POLL_SECONDS = 0.1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
-from rankstep.fixes.trtllm.tuning.call import first_lookup_missing
+from rankstep.engines.trtllm.fixes.tuning.call import first_lookup_missing
 
 CONTROLS = {
     "pr-14240": "barriers around the warm-up and a vote in every call (NVIDIA/TensorRT-LLM#14240)"

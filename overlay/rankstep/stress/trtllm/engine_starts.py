@@ -13,11 +13,11 @@ from typing import Any
 
 from rankstep.errors import UsageError
 from rankstep.stress.arms import RECORDS, also_for_ray, arm_variables
-from rankstep.stress.cpu.cluster import root_cause
 from rankstep.stress.display import Display
-from rankstep.stress.process_tree import ProcessTree
+from rankstep.stress.processes.tree import ProcessTree
 from rankstep.stress.run_folder import RunFolder
 from rankstep.stress.verdict import Result, Verdict
+from rankstep.stress.vllm.cpu.cluster import root_cause
 
 STARTS = ("cold-start", "warm-start")
 DEFAULT_STARTS = 5

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from rankstep.fixes.trtllm.tuning.mailbox import MpiMailbox, StoreMailbox
+from rankstep.engines.trtllm.fixes.tuning.mailbox import MpiMailbox, StoreMailbox
 from rankstep.stress.history import Writer
 
 _COLLECTIVES = ("tp_barrier", "tp_allgather", "tp_cp_allgather", "tp_cp_broadcast")

@@ -17,12 +17,12 @@ from typing import Any
 
 import torch
 
-from rankstep.fixes.trtllm.contract import TUNER_MODULE
-from rankstep.fixes.trtllm.warmup_meetings import SAME_BATCH, WARMUP_MEETINGS
-from rankstep.patching.ledger import TRTLLM_LEDGER
+from rankstep.engines.trtllm.contract import TUNER_MODULE
+from rankstep.engines.trtllm.fixes.warmup_meetings import SAME_BATCH, WARMUP_MEETINGS
+from rankstep.engines.trtllm.ledger import LEDGER as TRTLLM_LEDGER
 from rankstep.patching.wrapping import apply_fix
-from rankstep.stress.cpu import confinement, probe
 from rankstep.stress.history import Writer
+from rankstep.stress.processes import confinement
 from rankstep.stress.trtllm import controls
 from rankstep.stress.trtllm.communicators import MPIDist, TorchDist
 from rankstep.stress.trtllm.grid import MPI_LAUNCHERS, Grid, Mapping
@@ -33,6 +33,7 @@ from rankstep.stress.trtllm.scenarios import RUNNABLE
 from rankstep.stress.trtllm.script import TOKENS, WarmUp, at
 from rankstep.stress.trtllm.standin import absent, device
 from rankstep.stress.trtllm.standin.package import home_of
+from rankstep.stress.vllm.cpu import probe
 
 _CACHE_VARIABLE = "TLLM_AUTOTUNER_CACHE_PATH"
 

@@ -14,12 +14,12 @@ from typing import Any
 
 from rankstep.errors import UsageError
 from rankstep.stress.arms import RECORDS, arm_variables
-from rankstep.stress.cpu import probe
-from rankstep.stress.cpu.cluster import root_cause
-from rankstep.stress.cpu.environment import OFFLINE
-from rankstep.stress.process_tree import ProcessTree
+from rankstep.stress.processes.tree import ProcessTree
 from rankstep.stress.trtllm.grid import Grid
 from rankstep.stress.trtllm.subject import Subject
+from rankstep.stress.vllm.cpu import probe
+from rankstep.stress.vllm.cpu.cluster import root_cause
+from rankstep.stress.vllm.cpu.environment import OFFLINE
 
 PEER_TIMEOUT = 8
 WATCHDOG_SECONDS = 4

@@ -6,11 +6,11 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from rankstep.engines.trtllm.hazards import HAZARDS as TUNER_HAZARDS
 from rankstep.stress.options import Options
 from rankstep.stress.trtllm.grid import Grid
 from rankstep.stress.trtllm.mix import draw_warm_up
 from rankstep.stress.trtllm.script import TACTICS, TOKENS, Op, WarmUp
-from rankstep.tuner_hazards import TUNER_HAZARDS
 
 Cycle = Callable[[random.Random], list[WarmUp]]
 

@@ -6,9 +6,10 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankstep.engines.trtllm import contract
+from rankstep.engines.trtllm.exposure import assess_tuner, plan_for_tuner
 from rankstep.errors import UsageError
-from rankstep.exposure import Status, assess_tuner, find_package, plan_for_tuner
-from rankstep.fixes.trtllm import contract
+from rankstep.exposure import Status, find_package
 from rankstep.hazards import Change
 from rankstep.patching.settings import Mode, Settings
 from rankstep.patching.shapes import Source, UnreadableSource

@@ -7,7 +7,7 @@ import operator
 from pathlib import Path
 from typing import Any
 
-from rankstep.fixes.trtllm.contract import TUNER_FILE, WARM_UP_HOMES
+from rankstep.engines.trtllm.contract import TUNER_FILE, WARM_UP_HOMES
 from rankstep.stress.trtllm.standin import eras
 
 _TEMPLATES = Path(__file__).parent

@@ -1,0 +1,1 @@
+"""One folder for each engine. None imports another, and each is loaded only with its engine."""

@@ -1,0 +1,1 @@
+"""All that rankstep knows of TensorRT-LLM."""

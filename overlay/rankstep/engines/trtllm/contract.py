@@ -1,0 +1,131 @@
+"""Whether a TensorRT-LLM has the steps that the fixes lean on, and no collective beside them.
+
+Its autotuner changes with most commits, so it is judged by features instead of by fingerprints.
+"""
+
+from __future__ import annotations
+
+import re
+from enum import Enum
+
+from rankstep.hazards import Change, Era
+from rankstep.patching.fix import Finding, Need
+from rankstep.patching.shapes import Source, UnreadableSource
+
+TUNER_MODULE = "tensorrt_llm._torch.autotuner"
+# The two homes of `_run_autotuner_warmup`: module -> class.
+WARM_UP_HOMES = {
+    "tensorrt_llm._torch.pyexecutor.model_engine": "PyTorchModelEngine",
+    "tensorrt_llm._torch.pyexecutor.engine.runners.decoder.warmup": "DecoderWarmup",
+}
+TUNER_FILE = "_torch/autotuner.py"
+TUNER = f"{TUNER_FILE}:AutoTuner"
+
+_FIRST_PARAMETERS = {
+    "AutoTuner.choose_one": "custom_op runners tuning_config inputs",
+    "AutoTuner._get_input_sizes": "inputs",
+    "AutoTuner._optimization_profiles": "tuning_config inputs",
+    "AutoTuner._should_current_rank_tune": "strategy",
+    "AutoTuner._profile_runners": "custom_op runners input_tensors profile",
+    "AutoTuner._profile_single_kernel": "runner inputs tactic tuning_config",
+    "AutoTuner._maybe_parallelize_tactics": "all_valid_tactics strategy",
+    "AutoTuner._maybe_sync_cache_data": "strategy custom_op",
+    "AutoTuner.cache_pp_recv": "",
+    "AutoTuner.cache_pp_send": "",
+    "AutoTunerProfilingCache.fallback_entry": "",
+    "AutoTunerProfilingCache.get_specific_custom_op": "custom_op",
+    "AutoTunerProfilingCache.get_cache_key": "custom_op runner input_shapes tuning_config "
+    "apply_map_to_tuning_buckets",
+}
+_STEPS_IN_ORDER = (
+    "search_cache(",
+    "self.is_tuning_mode",
+    "self.cache_pp_recv(",
+    "self._optimization_profiles(",
+    "self._should_current_rank_tune(",
+    "self._profile_runners(",
+    "self._maybe_sync_cache_data(",
+    "search_cache(",
+)
+# Their collectives are replaced, switched off, or made in lockstep.
+_KNOWN_TO_COMMUNICATE = {
+    "_maybe_sync_cache_data",
+    "_hit_on_all_ranks",
+    "_profile_hits_on_all_ranks",
+    "_profile_single_kernel",
+    "cache_pp_recv",
+}
+_STRATEGIES = {"BROADCAST", "INDEPENDENT", "MERGE", "PARALLEL"}
+
+
+def judge_tuner(source: Source) -> Finding:
+    strategies = f"{TUNER_FILE}:DistributedTuningStrategy"
+    if source.defines(TUNER) and not source.defines(strategies) and not _talkers(source, set()):
+        return Finding(Need.NOT_APPLICABLE, "each rank of this autotuner tunes alone")
+    odd = [
+        f"{function} is missing or has other parameters"
+        for function, first in _FIRST_PARAMETERS.items()
+        if not _begins_with(source.parameters_of(f"{TUNER_FILE}:{function}"), first.split())
+    ]
+    if set(re.findall(r"^(\w+) =", source.code_of(strategies), re.MULTILINE)) != _STRATEGIES:
+        odd.append("the tuning strategies are others")
+    steps = ".*?".join(map(re.escape, _STEPS_IN_ORDER))
+    if not re.search(steps, source.code_of(f"{TUNER}.choose_one"), re.DOTALL):
+        odd.append("AutoTuner.choose_one takes other steps")
+    odd += [f"AutoTuner.{name} communicates" for name in _talkers(source, _KNOWN_TO_COMMUNICATE)]
+    if odd:
+        return Finding(Need.UNKNOWN, f"unknown code: {'; '.join(odd[:3])}")
+    return Finding(Need.NEEDED, "its autotuner has the known steps")
+
+
+def judge_warm_up(source: Source) -> Finding:
+    if (finding := judge_tuner(source)).need is not Need.NEEDED:
+        return finding
+    if ".cache_pp_send()" not in _warm_up_code(source):
+        return Finding(Need.UNKNOWN, "unknown code: _run_autotuner_warmup has moved or changed")
+    return Finding(Need.NEEDED, "its warm-up has the known steps")
+
+
+def outside(era: Era, source: Source) -> Finding | None:
+    """Why this TensorRT-LLM lies outside `era`, or None if it lies within."""
+    if era.since and not has(source, era.since):
+        return Finding(Need.NOT_APPLICABLE, f"comes with {era.since.value}")
+    if era.until and has(source, era.until):
+        return Finding(Need.FIXED_UPSTREAM, f"by {era.until.value}")
+    return None
+
+
+def has(source: Source, change: Enum) -> bool:
+    if change is Change.TUNER_VOTES:
+        return source.defines(f"{TUNER}._needs_rank_agreement")
+    if change is Change.BATCH_CHECKED:
+        return bool(re.search(r"(have|should_run)_warmup_batch\(", _warm_up_code(source)))
+    timing = source.code_of(f"{TUNER}._profile_single_kernel")
+    return change is Change.MERGE_TIMED_FULLY and "!= DistributedTuningStrategy.MERGE" in timing
+
+
+def _warm_up_code(source: Source) -> str:
+    code = ""
+    for module, owner in WARM_UP_HOMES.items():
+        file = module.partition(".")[2].replace(".", "/") + ".py"
+        if (source.folder / file).exists():
+            code += source.code_of(f"{file}:{owner}._run_autotuner_warmup")
+    if not code and not (source.folder / TUNER_FILE).exists():
+        raise UnreadableSource(f"there is no {TUNER_FILE}")
+    return code
+
+
+def _begins_with(parameters: list[str] | None, first: list[str]) -> bool:
+    return parameters is not None and parameters[1 : len(first) + 1] == first
+
+
+def _talkers(source: Source, known: set[str]) -> list[str]:
+    """The methods that use the communicator and that `choose_one` reaches past `known` ones."""
+    reached, talkers = ["choose_one"], []
+    for name in reached:
+        code = source.code_of(f"{TUNER}.{name}")
+        if re.search(r"self\._dist\.|torch\.distributed\.|\bmpi_(comm|barrier|allgather)", code):
+            talkers.append(name)
+        called = set(re.findall(r"self\.(\w+)", code)) - known - set(reached)
+        reached += sorted(called)
+    return talkers

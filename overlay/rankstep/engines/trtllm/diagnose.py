@@ -1,0 +1,130 @@
+"""Judges the tuning of TensorRT-LLM's ranks, by comparing what each has done with each op."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, TypedDict
+
+from rankstep.diagnosis.record import PATIENT_BEATS, Finding, Record, State, name_ranks, say_of
+from rankstep.diagnosis.rules import Rules
+
+_PLACES = {
+    "warm-up": "the model's forward",
+    "exchange": "the exchange of the cache",
+    "hit vote": "the vote on the cache hit",
+}
+_Tally = dict[str, Any]
+
+
+class Facts(TypedDict, total=False):
+    """What a verdict rests on. A record may have more."""
+
+    stage: int
+    batch: bool | None
+    from_file: bool
+    tuning: bool
+    blocked_in: str
+    open_ops: list[str]
+    ops: dict[str, dict[str, Any]]
+
+
+def describe(record: Record) -> str:
+    view = record.now
+    outside = "the model's forward" if record.fact("tuning") else "a step outside the warm-up"
+    place = outside if view.place == "idle" else _PLACES.get(view.place, "")
+    return ", ".join(filter(None, (place, view.detail)))
+
+
+def judge(records: list[Record]) -> Finding:
+    stages: dict[Any, list[Record]] = defaultdict(list)
+    for record in records:
+        stages[record.fact("stage") or 0].append(record)
+    # A later stage waits for the earlier ones, so only the first that still tunes is judged.
+    for _, stage in sorted(stages.items()):
+        if any(record.now.place != "idle" or record.fact("tuning") for record in stage):
+            return _judge_stage(stage)
+    return Finding(State.IDLE, "no rank is tuning")
+
+
+def _judge_stage(records: list[Record]) -> Finding:
+    still = min(record.now.still for record in records)
+    if still < 2:
+        return Finding(State.RUNNING, "the ranks are tuning")
+    crowds: dict[tuple[str, bool], list[int]] = defaultdict(list)
+    for record in records:
+        crowds[describe(record), bool(record.fact("blocked_in"))].append(record.rank)
+    summary = "; ".join(
+        f"{say_of(ranks, *(('waits', 'wait') if blocked else ('works', 'work')))} in {place}"
+        for (place, blocked), ranks in list(crowds.items())[:6]
+    )
+    waits = [
+        f"{say_of(ranks, 'waits', 'wait')} for {name_ranks({r.rank for r in records} - set(ranks))}"
+        for (_, blocked), ranks in crowds.items()
+        if blocked and len(crowds) > 1
+    ]
+    if still >= PATIENT_BEATS and all(blocked for _, blocked in crowds):
+        hazard = _name_hazard(records)
+        if len(crowds) > 1 or (hazard or "").startswith("merge-"):
+            return Finding(State.DEADLOCKED, summary, hazard, waits)
+    return Finding(State.SLOW, summary, None, waits)
+
+
+def _name_hazard(records: list[Record]) -> str | None:
+    if {record.fact("batch") for record in records} >= {True, False}:
+        return "missing-batch"
+    tables = [record.fact("ops") or {} for record in records]
+    open_ops = max((record.fact("open_ops") or [] for record in records), key=len)
+    strategies = [_any_tally(tables, op).get("strategy") for op in open_ops]
+    if strategies[:2] == ["BROADCAST", "PARALLEL"]:
+        return "parallel-in-broadcast"
+    for op in open_ops[-1:] or list(tables[0])[-1:]:
+        tallies = [table.get(op, {}) for table in tables]
+        strategy = _any_tally(tables, op).get("strategy")
+        if name := (_name_merge if strategy == "MERGE" else _name_shared)(tallies, records):
+            return name
+    left = any(record.now.place == "idle" and not record.fact("tuning") for record in records)
+    return "warmup-race" if left else None
+
+
+def _name_merge(tallies: list[_Tally], records: list[Record]) -> str | None:
+    if _differ(tallies, "failures"):
+        return "merge-tactic-throws"
+    if _differ(tallies, "misses"):
+        return "merge-rank-key" if _differ(tallies, "runner") else "merge-one-hits"
+    if all(tally.get("hit") for tally in tallies):
+        return "merge-tactics-differ" if _differ(tallies, "tactic") else None
+    if _differ(tallies, "profiles"):
+        return "merge-lists-differ"
+    if _differ(tallies, "lacking"):
+        return "merge-bucket-cached"
+    return "merge-brief-timing" if len({record.now.detail for record in records}) > 1 else None
+
+
+def _name_shared(tallies: list[_Tally], records: list[Record]) -> str | None:
+    strategy = next((tally["strategy"] for tally in tallies if "strategy" in tally), None)
+    if strategy == "BROADCAST":
+        return "broadcast-root-hits" if _differ(tallies, "misses") else None
+    if strategy != "PARALLEL":
+        return None
+    if not all(tallies):
+        return "parallel-never-called"
+    if all(record.now.place == "tactic" for record in records):
+        return "parallel-communicates"
+    if not _differ(tallies, "misses"):
+        return "parallel-calls-differ" if _differ(tallies, "calls") else None
+    if _differ(tallies, "failures"):
+        return "parallel-tactics-fail"
+    if records[0].fact("from_file"):
+        return "warm-cache"
+    return "pp-cache-early" if records[0].fact("stage") else "parallel-one-hits"
+
+
+def _any_tally(tables: list[dict[str, _Tally]], op: str) -> _Tally:
+    return next((table[op] for table in tables if op in table), {})
+
+
+def _differ(tallies: list[_Tally], name: str) -> bool:
+    return len({str(tally.get(name)) for tally in tallies}) > 1
+
+
+RULES = Rules(judge, describe)

@@ -1,0 +1,77 @@
+"""The vote for ops whose runners communicate. All ranks must time the same profiles, or none.
+
+They meet in the op's own collective anyway, so here waiting for every rank is safe.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from rankstep.engines.trtllm.fixes.tuning.call import Call, Entry, Profile, best_of
+from rankstep.engines.trtllm.fixes.tuning.peers import Peers, RanksDiverged
+
+# Entries by shapes and the runner's place in the list, because a key may hold the rank.
+_Table = dict[tuple[Any, int], Entry]
+
+
+def choose_in_lockstep(peers: Peers, call: Call) -> Any:
+    subject, hit = f"op {call.op}", call.hit
+    ballots = peers.meet(subject, (hit, _table(call, [call.looked_up])), optional=hit)
+    if all(its_hit for its_hit, _ in ballots.values()):
+        _adopt(call, [call.looked_up], (table for _, table in ballots.values()))
+        return call.answer()
+    # Upstream would do this next, and it changes what is lacking.
+    call.tuner.cache_pp_recv()
+    own = list(map(_shapes, call.profiles)), set(map(_shapes, call.lacking()))
+    lists = peers.meet(f"the profiles of {subject}", own)
+    lacking = set().union(*(its_lacking for _, its_lacking in lists.values()))
+    to_time = {rank: [s for s in shapes if s in lacking] for rank, (shapes, _) in lists.items()}
+    # Lists of one length are timed side by side, as on stock, even if their sizes differ.
+    if len({len(shapes) for shapes in to_time.values()}) > 1:
+        raise RanksDiverged(_describe_lists(call.op, to_time))
+    for profile in call.profiles:
+        if _shapes(profile) in lacking:
+            call.evict(profile)
+
+    def exchange() -> None:
+        tables = peers.meet(f"the results of {subject}", _table(call, call.profiles))
+        _adopt(call, call.profiles, tables.values())
+
+    call.in_place_of_sync = exchange
+    peers.trail.failures.clear()
+    return call.tune()
+
+
+def _shapes(profile: Profile) -> Any:
+    return profile[0][3]
+
+
+def _table(call: Call, profiles: list[Profile]) -> _Table:
+    return {
+        (_shapes(profile), runner): call.cache[key]
+        for profile in profiles
+        for runner, key in enumerate(profile)
+        if key in call.cache
+    }
+
+
+def _adopt(call: Call, profiles: list[Profile], tables: Iterable[_Table]) -> None:
+    best = best_of(tables)
+    for profile in profiles:
+        for runner, key in enumerate(profile):
+            if entry := best.get((_shapes(profile), runner)):
+                call.cache[key] = entry
+
+
+def _describe_lists(op: str, to_time: dict[int, list[Any]]) -> str:
+    common = set.intersection(*map(set, to_time.values()))
+    lists = "; ".join(
+        f"rank {rank} has {len(shapes)}"
+        + "".join(f", with {odd}" for odd in [s for s in shapes if s not in common][:2])
+        for rank, shapes in to_time.items()
+    )
+    return (
+        f"op {op} communicates, but the ranks' profile lists differ: {lists}. "
+        "Give all ranks the same number of warm-up tokens."
+    )

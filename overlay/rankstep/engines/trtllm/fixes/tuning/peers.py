@@ -1,0 +1,159 @@
+"""Tagged posts among the ranks of one pipeline stage, and ways to wait for them."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable
+from typing import Any
+
+from rankstep.engines.trtllm.fixes.tuning.mailbox import Mailbox
+from rankstep.engines.trtllm.fixes.tuning.trail import Trail
+
+_FAILED = "failed"
+_STATUS = "status"
+_RESTLESS_SECONDS = 0.005
+_LONGEST_NAP = 0.002
+
+
+class RanksDiverged(RuntimeError):
+    """The ranks cannot go on together. It is raised on each that would otherwise wait for ever."""
+
+
+def name_ranks(ranks: Collection[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
+
+
+class Peers:
+    def __init__(self, mailbox: Mailbox, rank: int, ranks: range) -> None:
+        self.rank, self.ranks = rank, ranks
+        self.others = [other for other in ranks if other != rank]
+        self.trail = Trail()
+        self.any_thread = mailbox.any_thread
+        # What each rank's watchdog said last, and when that arrived.
+        self.statuses: dict[int, tuple[float, Any]] = {}
+        self._mailbox = mailbox
+        self._lock = threading.RLock()
+        self._epoch = 0
+        self._meetings = itertools.count()
+        self._inbox: dict[tuple[int, Hashable], dict[int, Any]] = defaultdict(dict)
+        self._closed: set[tuple[int, Hashable]] = set()
+        self._waiting_at: dict[int, tuple[int, Hashable] | None] = {}
+
+    def new_epoch(self) -> None:
+        """Forget the posts so far. All ranks do so at the same points, whatever happened before."""
+        with self._lock:
+            self._epoch += 1
+            self._meetings = itertools.count()
+            self._closed.clear()
+            for address in [address for address in self._inbox if address[0] < self._epoch]:
+                del self._inbox[address]
+
+    def post(self, tag: Hashable, payload: Any, *, waits: bool = False) -> None:
+        with self._lock:
+            self._inbox[self._epoch, tag][self.rank] = payload
+            self._send((self._epoch, tag, payload, waits))
+
+    def post_failure(self, error: BaseException) -> None:
+        self.post(_FAILED, repr(error)[:300])
+
+    def post_status(self, status: Any) -> None:
+        with self._lock:
+            self._send((self._epoch, _STATUS, status, False))
+
+    def close(self, tag: Hashable) -> dict[int, Any]:
+        """What was posted under `tag`, in the order of the ranks. Later posts are dropped."""
+        with self._lock:
+            self._closed.add((self._epoch, tag))
+            return dict(sorted(self._inbox.pop((self._epoch, tag), {}).items()))
+
+    def heard(self, tag: Hashable) -> dict[int, Any]:
+        with self._lock:
+            return dict(self._inbox.get((self._epoch, tag), {}))
+
+    def poll(self) -> None:
+        with self._lock:
+            for rank in self.others:
+                while (data := self._mailbox.receive(rank)) is not None:
+                    epoch, tag, payload, waits = pickle.loads(data)
+                    if tag == _STATUS:
+                        self.statuses[rank] = time.monotonic(), payload
+                    elif epoch >= self._epoch:
+                        self._waiting_at[rank] = (epoch, tag) if waits else None
+                        if (epoch, tag) not in self._closed:
+                            self._inbox[epoch, tag][rank] = payload
+
+    def waits_elsewhere(self, rank: int) -> bool:
+        """Whether `rank` waits for a post that this rank has yet to make."""
+        with self._lock:
+            address = self._waiting_at.get(rank)
+            if address is None or address[0] < self._epoch or address in self._closed:
+                return False
+            return self.rank not in self._inbox.get(address, {})
+
+    def wait(
+        self,
+        tag: Hashable,
+        ranks: Collection[int],
+        give_up: Callable[[list[int], float], bool] = lambda missing, seconds: False,
+    ) -> dict[int, Any]:
+        """Wait until `ranks` have posted under `tag`, and close it."""
+        started = time.monotonic()
+        try:
+            while True:
+                self.poll()
+                heard = self.heard(tag)
+                missing = self.trail.awaited = [rank for rank in ranks if rank not in heard]
+                seconds = time.monotonic() - started
+                if not missing or give_up(missing, seconds):
+                    return self.close(tag)
+                for rank, error in self.heard(_FAILED).items():
+                    if rank in missing:
+                        raise RanksDiverged(f"rank {rank} left the warm-up with {error}")
+                # A nap costs more than a short wait does, and later at most 1% of the wait.
+                if seconds > _RESTLESS_SECONDS:
+                    time.sleep(min(seconds / 100, _LONGEST_NAP))
+                else:
+                    os.sched_yield()
+        finally:
+            self.trail.awaited = []
+
+    def confirm(self, tag: Hashable, ranks: Collection[int]) -> None:
+        """Stay until `ranks` have this rank's post. MPI moves data only inside MPI calls."""
+        self.post((tag, "received"), None)
+        self.wait((tag, "received"), ranks)
+        while not self._has_delivered(ranks):
+            time.sleep(0)
+
+    def meet(self, subject: str, payload: Any = None, *, optional: bool = False) -> dict[int, Any]:
+        """Wait for all ranks, and return what each brought.
+
+        Where they came for different subjects, those for whom it is `optional` go on with an
+        empty answer, and the rest meet again. If none can go on, all raise.
+        """
+        while True:
+            tag = ("meeting", next(self._meetings))
+            with self.trail.at(f"the meeting for {subject}"):
+                self.post(tag, (subject, optional, payload), waits=True)
+                posts = self.wait(tag, self.others)
+                self.confirm(tag, self.others)
+            if all(post[0] == subject for post in posts.values()):
+                return {rank: post[2] for rank, post in posts.items()}
+            if optional:
+                return {}
+            if not any(post[1] for post in posts.values()):
+                places = "; ".join(f"rank {rank} is at {post[0]}" for rank, post in posts.items())
+                raise RanksDiverged(f"the ranks have to tune in step, but {places}")
+
+    def _send(self, message: tuple[int, Hashable, Any, bool]) -> None:
+        data = pickle.dumps(message)
+        for rank in self.others:
+            self._mailbox.send(rank, data)
+
+    def _has_delivered(self, ranks: Collection[int]) -> bool:
+        with self._lock:
+            return all(self._mailbox.has_delivered(rank) for rank in ranks if rank != self.rank)

@@ -1,0 +1,110 @@
+"""The vote for PARALLEL and BROADCAST ops. Their runners are local, so tuning alone is safe.
+
+Every rank posts a ballot, but only one that missed waits, and not for long: its peers may never
+make this call, and be in a collective of the model that waits for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from rankstep.engines.trtllm.fixes.tuning.call import Call, Entries, Profile, best_of
+from rankstep.engines.trtllm.fixes.tuning.peers import name_ranks
+from rankstep.engines.trtllm.fixes.tuning.stage import Stage
+from rankstep.patching.ledger import say
+
+
+class _Ballot(NamedTuple):
+    # None from a rank that hit.
+    lacking: list[Profile] | None
+    entries: Entries
+
+
+def choose_shared(stage: Stage, call: Call) -> Any:
+    peers = stage.peers
+    news = call.looked_up not in stage.announced
+    stage.announced.add(call.looked_up)
+    if call.hit:
+        # How often a nested call is made depends on timing, so its repeats are not counted.
+        if news or not call.nested:
+            vote = _next_vote(stage, call)
+            peers.post(vote, _Ballot(None, call.entries() if news else {}))
+            peers.close(vote)
+            peers.close((vote, "results"))
+            peers.poll()
+        return call.answer()
+    # Upstream would do this next, and it changes what is lacking.
+    call.tuner.cache_pp_recv()
+    vote = _next_vote(stage, call)
+    ballots = _collect_ballots(stage, call, vote)
+    tables = (ballot.entries for ballot in ballots.values())
+    call.cache.update(best_of(tables, first_decides=call.root_decides))
+    if len(ballots) < len(peers.ranks) or None in peers.heard((vote, "results")).values():
+        _withdraw(stage, vote)
+        call.take_all_tactics()
+        return call.tune()
+    team = {rank: ballot.lacking for rank, ballot in ballots.items() if ballot.lacking is not None}
+    _deal(stage, call, team)
+    return _tune_in_team(stage, call, vote, list(team))
+
+
+def _next_vote(stage: Stage, call: Call) -> Hashable:
+    series = call.family, call.nested
+    stage.votes[series] += 1
+    return series, stage.votes[series]
+
+
+def _collect_ballots(stage: Stage, call: Call, vote: Hashable) -> dict[int, _Ballot]:
+    peers = stage.peers
+
+    def in_vain(missing: list[int], seconds: float) -> bool:
+        if seconds > stage.patience:
+            stage.patience /= 2
+            say(
+                f"rank {peers.rank} tunes {call.op} alone: {name_ranks(missing)} "
+                f"did not call it within {seconds:.3g} s"
+            )
+            return True
+        return any(map(peers.waits_elsewhere, missing))
+
+    with peers.trail.at(f"the vote on op {call.op}"):
+        peers.post(vote, _Ballot(call.lacking(), call.entries()), waits=True)
+        return peers.wait(vote, peers.others, in_vain)
+
+
+def _withdraw(stage: Stage, vote: Hashable) -> None:
+    """Tell a rank that comes late not to count on this one."""
+    stage.peers.post((vote, "results"), None)
+    stage.peers.close((vote, "results"))
+
+
+def _deal(stage: Stage, call: Call, team: dict[int, list[Profile]]) -> None:
+    """Split each profile's tactics among just the ranks that are about to tune it."""
+    if call.root_decides:
+        call.tunes_here = None if stage.peers.ranks[0] in team else True
+        return
+    for profile in filter(call.is_bucket, call.lacking()):
+        tuners = [rank for rank, lacking in team.items() if profile in lacking]
+        if len(tuners) < len(stage.peers.ranks):
+            call.shares[profile] = tuners.index(stage.peers.rank), len(tuners)
+
+
+def _tune_in_team(stage: Stage, call: Call, vote: Hashable, team: list[int]) -> Any:
+    peers, tag, exchanged = stage.peers, (vote, "results"), False
+
+    def exchange() -> None:
+        nonlocal exchanged
+        exchanged = True
+        with peers.trail.at(f"the exchange of op {call.op}"):
+            peers.post(tag, call.entries(), waits=len(team) > 1)
+            results = {r: table for r, table in peers.wait(tag, team).items() if table is not None}
+            peers.confirm(tag, list(results))
+        call.cache.update(best_of(results.values(), first_decides=call.root_decides))
+
+    call.in_place_of_sync = exchange
+    try:
+        return call.tune()
+    finally:
+        if not exchanged:
+            _withdraw(stage, vote)

@@ -1,0 +1,90 @@
+"""The ranks of one pipeline stage, which tune together, and their roll call."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from rankstep import __version__
+from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile
+from rankstep.engines.trtllm.fixes.tuning.mailbox import find_transport, open_mailbox
+from rankstep.engines.trtllm.fixes.tuning.peers import Peers, name_ranks
+from rankstep.engines.trtllm.ledger import LEDGER
+from rankstep.patching.settings import read_peer_timeout
+
+
+class Stage:
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
+        self.in_warm_up = False
+        self.deferring = False
+        self._forget()
+
+    def begin_warm_up(self) -> None:
+        self._forget()
+        self.in_warm_up = True
+
+    def end_warm_up(self) -> None:
+        self._forget()
+        self.in_warm_up = self.deferring = False
+
+    def _forget(self) -> None:
+        self.peers.new_epoch()
+        # How long a vote waits for a rank that may never come. Each vain wait halves it.
+        self.patience = read_peer_timeout() / 4
+        self.votes: Counter[Hashable] = Counter()
+        self.announced: set[Hashable] = set()
+        # The ops on which the ranks must end up agreeing, and whether the first rank decides.
+        self.shared_ops: dict[str, bool] = {}
+        self.deferred: dict[Profile, Call] = {}
+
+
+ON_FORMING: list[Callable[[Peers], None]] = []
+# The transport is kept so that its id stays its own.
+_STAGES: dict[tuple[int, range], tuple[Any, Stage | None]] = {}
+
+
+def stage_of(owner: Any, dist: Any, *, call_roll: bool = True) -> Stage | None:
+    """None where the ranks behave as stock. `owner` is a tuner or an engine."""
+    mapping = getattr(owner, "mapping", None)
+    if mapping is None or dist is None or mapping.tp_size == 1:
+        return None
+    size = mapping.tp_size * mapping.cp_size
+    ranks = range(mapping.pp_rank * size, (mapping.pp_rank + 1) * size)
+    transport = find_transport(dist)
+    key = id(transport), ranks
+    if key not in _STAGES and call_roll:
+        _STAGES[key] = transport, _form_stage(mapping, ranks, transport)
+    return _STAGES.get(key, (None, None))[1]
+
+
+def _form_stage(mapping: Any, ranks: range, transport: Any) -> Stage | None:
+    known = transport is not None and all(rank in ranks for rank in mapping.tp_group)
+    mailbox = open_mailbox(transport, mapping.rank, len(ranks)) if known else None
+    if mailbox is None:
+        objection = "this job's communicator or rank layout is unknown"
+    else:
+        peers = Peers(mailbox, mapping.rank, ranks)
+        if not (objection := _call_roll(peers)):
+            for listener in ON_FORMING:
+                listener(peers)
+            return Stage(peers)
+    LEDGER.report_gap(f"the autotuner stays stock on {name_ranks(ranks)}: {objection}")
+    return None
+
+
+def _call_roll(peers: Peers) -> str:
+    """Why the stage must stay stock, if so. Every release of rankstep has to speak this part."""
+    fixes = [name for name in LEDGER.entries if LEDGER.is_wanted(name)]
+    own, timeout = f"rankstep {__version__} with {', '.join(fixes)}", read_peer_timeout()
+    peers.post("hello", own)
+    plans = peers.wait("hello", peers.others, lambda _, seconds: seconds > timeout)
+    objections = [f"rank {rank} runs {plan}" for rank, plan in plans.items() if plan != own]
+    if absent := [rank for rank in peers.others if rank not in plans]:
+        objections = [f"{name_ranks(absent)} gave no sign of rankstep in {timeout:g} s"]
+    # A rank that came late has heard everyone, and must still learn that another gave up on it.
+    peers.post("objection", "; ".join(objections[:4]))
+    if not objections:
+        objections = [text for text in peers.wait("objection", peers.others).values() if text][:1]
+    return "; ".join(objections[:4])

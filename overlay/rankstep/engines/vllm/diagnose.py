@@ -1,0 +1,149 @@
+"""Who waits for whom among vLLM's ranks, from how many forwards and RPCs each has entered."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple, TypedDict
+
+from rankstep.diagnosis.record import (
+    CYCLE_BEATS,
+    PATIENT_BEATS,
+    Finding,
+    Record,
+    State,
+    name_ranks,
+    say_of,
+)
+from rankstep.diagnosis.rules import Rules
+from rankstep.engines.vllm.eras import CLIENT_MODULE
+from rankstep.engines.vllm.fixes import FIXES
+from rankstep.engines.vllm.hang_causes import name_deadlock, name_spinning
+
+_PLACES = {
+    "forward": "a forward",
+    "dummy": "a dummy batch",
+    "vote": "the all-reduce that ends a wave",
+    "barrier": "the resume barrier",
+    "rpc": "collective_rpc",
+    "call": "a control call",
+}
+# Twice the longest stretch between two votes.
+_SPINNING_STEPS = 64
+
+
+class Facts(TypedDict, total=False):
+    """What a verdict rests on. A record may have more."""
+
+    rpcs: int
+    pauses: int
+    paused: bool
+    pausing: bool
+    voted: bool
+    pauses_by_vote: bool
+    asleep: bool
+    separate_servers: bool | None
+    failed_workers: list[int]
+
+
+class _Position(NamedTuple):
+    place: str
+    forwards: int
+    rpcs: int
+
+
+def describe(record: Record) -> str:
+    place = _PLACES.get(record.now.place, record.now.place)
+    return f"{place} ({record.now.detail})" if record.now.detail else place
+
+
+def judge(records: list[Record]) -> Finding:
+    if stuck := [r for r in records if r.fact("failed_workers") and r.now.still >= CYCLE_BEATS]:
+        summary = (
+            f"worker {stuck[0].fact('failed_workers')[0]} of rank {stuck[0].rank} has raised, "
+            f"and its engine waits for another worker in {describe(stuck[0])}"
+        )
+        return Finding(State.DEADLOCKED, summary, "hidden-worker-error")
+    still = min(record.now.still for record in records)
+    if all(record.now.place == "idle" for record in records):
+        if paused := [record.rank for record in records if record.fact("paused")]:
+            return Finding(State.PAUSED, say_of(paused, "is paused", "are paused"))
+        return Finding(State.IDLE, "no rank has work")
+    if all(_spins(record) for record in records):
+        count = min(record.now.barren_steps for record in records)
+        summary = f"all ranks have run {count} dummy batches, and none a real one"
+        return Finding(State.SPINNING, summary, name_spinning(records))
+    if all(record.now.still < 2 for record in records if record.now.place != "idle"):
+        return Finding(State.RUNNING, "the ranks are stepping")
+    return _judge_standstill(records, still)
+
+
+def _spins(record: Record) -> bool:
+    view = record.now
+    return not view.still and view.barren >= PATIENT_BEATS and view.barren_steps > _SPINNING_STEPS
+
+
+def _judge_standstill(records: list[Record], still: int) -> Finding:
+    # Ranks in one position are judged once, so that a thousand cost no more than two.
+    crowds: dict[_Position, list[Record]] = defaultdict(list)
+    for record in records:
+        entering = record.now.place in ("forward", "dummy")
+        rpcs = record.fact("rpcs") or 0
+        crowds[_Position(record.now.place, record.now.steps + entering, rpcs)].append(record)
+    awaited = {own: [other for other in crowds if _waits(own, other)] for own in crowds}
+    ranks = {position: [record.rank for record in crowd] for position, crowd in crowds.items()}
+    waits = [
+        say_of(ranks[own], "waits for ", "wait for ")
+        + name_ranks(rank for other in others for rank in ranks[other])
+        for own, others in awaited.items()
+        if others
+    ]
+    order = sorted(crowds, key=lambda position: position.place == "idle")
+    summary = ", ".join(
+        say_of(ranks[position], "is idle", "are idle")
+        if position.place == "idle"
+        else f"{say_of(ranks[position], 'waits', 'wait')} in {describe(crowds[position][0])}"
+        for position in order[:6]
+    )
+    in_cycle = any(own in awaited[other] for own in awaited for other in awaited[own])
+    # An RPC that an idle peer has not been sent may well be a local one.
+    unwoken = [
+        min(record.now.still for record in crowds[own])
+        for own, others in awaited.items()
+        if own.place != "rpc" and any(other.place == "idle" for other in others)
+    ]
+    if still >= CYCLE_BEATS and (in_cycle or max(unwoken, default=0) >= PATIENT_BEATS):
+        return Finding(State.DEADLOCKED, summary, name_deadlock(records), waits)
+    return Finding(State.SLOW, summary, None, waits)
+
+
+def _waits(own: _Position, other: _Position) -> bool:
+    if own.place == "idle" or own == other:
+        return False
+    # A worker runs its calls in order, so all of them wait behind a forward that a peer lacks.
+    if own.forwards > other.forwards:
+        return True
+    if own.place == "rpc":
+        behind = other.forwards > own.forwards
+        return behind if other.place == "rpc" else other.rpcs < own.rpcs
+    return own.place in ("vote", "barrier") and other.place != own.place
+
+
+def _hazard_after_death(records: list[Record]) -> str | None:
+    return "silent-death" if any(map(_is_in_control_call, records)) else None
+
+
+def _is_in_control_call(record: Record) -> bool:
+    stepping_to_pause = record.fact("paused") and record.now.place != "idle"
+    last = record.events[-1].get("what") if record.events else None
+    return bool(record.now.place in ("rpc", "barrier") or last == "pause" or stepping_to_pause)
+
+
+def _as_recorded(names: tuple[str, ...]) -> list[str]:
+    """A front end keeps no record, so the ranks' halves of its fix stand for it."""
+    fixes, found = {fix.name: fix for fix in FIXES}, []
+    for fix in map(fixes.__getitem__, names):
+        found += _as_recorded(fix.needs) if fix.module == CLIENT_MODULE else [fix.name]
+    return list(dict.fromkeys(found))
+
+
+RULES = Rules(judge, describe, _hazard_after_death, _as_recorded)

@@ -1,0 +1,21 @@
+"""What the overlay applies to vLLM."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+from rankstep.engines.vllm import record, worker_calls
+from rankstep.engines.vllm.fixes import FIXES
+from rankstep.engines.vllm.ledger import LEDGER
+from rankstep.patching.engine import Engine
+from rankstep.patching.settings import read_record_folder
+
+
+def _add_instruments(module: ModuleType) -> None:
+    if module.__name__ == worker_calls.MODULE:
+        worker_calls.install(module)
+    if module.__name__ in record.MODULES and (folder := read_record_folder()):
+        record.install(module, folder)
+
+
+ENGINE = Engine("vLLM", FIXES, LEDGER, _add_instruments)

@@ -1,0 +1,86 @@
+"""Places a vLLM among upstream's changes, and among the shapes that fixes have been run against."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from enum import Enum
+from pathlib import Path
+
+from rankstep.hazards import Change, Era
+from rankstep.patching.fix import Finding, Need
+from rankstep.patching.shapes import Source
+
+# Written by ci/record_shapes.py: function -> fingerprint -> releases.
+KNOWN_SHAPES = Path(__file__).with_name("shapes.json")
+
+ENGINE_MODULE = "vllm.v1.engine.core"
+CLIENT_MODULE = "vllm.v1.engine.core_client"
+CORE = "v1/engine/core.py"
+CLIENT = "v1/engine/core_client.py"
+DP_ENGINE = f"{CORE}:DPEngineCoreProc"
+
+# For each change: a function, some code, and whether the change put that code in or took it out.
+_SIGNS: dict[Enum, tuple[str, str, bool]] = {
+    Change.SHUTDOWN_DRAINS: (f"{DP_ENGINE}.run_busy_loop", "_handle_shutdown", True),
+    Change.OLD_WAVE_JOINED: (f"{DP_ENGINE}.add_request", "engines_running = True", True),
+    Change.PAUSE_BY_VOTE: (f"{DP_ENGINE}._handle_client_request", "ignore_start_dp_wave", True),
+    Change.TOKENS_COUNTED: (
+        "v1/core/sched/scheduler.py:Scheduler.reset_prefix_cache",
+        "discard_latest_async_tokens",
+        False,
+    ),
+    Change.WAVES_CONFIRMED: (f"{DP_ENGINE}.run_busy_loop", "start_wave=", True),
+    Change.PAUSE_SYNCS: (f"{CORE}:EngineCoreProc.pause_scheduler", "_finish_pause", True),
+    Change.NO_FIRST_REQ: (f"{CLIENT}:DPAsyncMPClient.add_request_async", "FIRST_REQ", False),
+    Change.RESUME_GUARDED: (
+        f"{DP_ENGINE}.resume_scheduler",
+        "if not self.ignore_start_dp_wave:",
+        True,
+    ),
+}
+
+
+def outside(era: Era, source: Source) -> Finding | None:
+    """Why this vLLM lies outside `era`, or None if it lies within."""
+    too_old = _before_engines_paused(source)
+    if era.since and (too_old or _has(source, era.since) is False):
+        return Finding(Need.NOT_APPLICABLE, f"comes with {era.since.value}")
+    if not too_old and era.until and _has(source, era.until):
+        return Finding(Need.FIXED_UPSTREAM, f"by {era.until.value}")
+    return too_old
+
+
+def needed_in(era: Era, relies_on: tuple[str, ...]) -> Callable[[Source], Finding]:
+    def judge(source: Source) -> Finding:
+        if finding := outside(era, source):
+            return finding
+        known = json.loads(KNOWN_SHAPES.read_text())
+        if changed := [f for f in relies_on if shape_of(f, source) not in known.get(f, ())]:
+            names = ", ".join(function.partition(":")[2] for function in changed)
+            return Finding(Need.UNKNOWN, f"unknown code in {names}")
+        return Finding(Need.NEEDED, "its code has a known shape")
+
+    return judge
+
+
+def shape_of(function: str, source: Source) -> str:
+    """A function that some releases lack is recorded as absent from them."""
+    return source.fingerprint(function) or "absent"
+
+
+def _has(source: Source, change: Enum) -> bool | None:
+    function, code, added = _SIGNS[change]
+    return (code in source.code_of(function)) == added if source.defines(function) else None
+
+
+def _before_engines_paused(source: Source) -> Finding | None:
+    engine = f"{CORE}:EngineCoreProc"
+    if source.defines(f"{engine}.pause_scheduler") or not source.defines(engine):
+        return None
+    front_end_pause = "v1/engine/async_llm.py:AsyncLLM.pause_generation"
+    if not source.defines(front_end_pause):
+        return Finding(Need.NOT_APPLICABLE, "this vLLM cannot pause")
+    if "_pause_cond" in source.code_of(front_end_pause):
+        return Finding(Need.UNSUPPORTED, "this vLLM pauses in the front end; upgrade to 0.17+")
+    return None

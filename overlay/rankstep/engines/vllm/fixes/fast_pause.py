@@ -1,0 +1,123 @@
+"""A wave ends as soon as every rank has stopped scheduling, not at its next regular vote.
+
+Symptom: a pause takes up to 32 dummy batches, during which all GPUs wait.
+Cause: the ranks learn of each other's pause only in an all-reduce every 16 or 32 steps.
+Here they agree in the store to hold upstream's own all-reduce early. Opt-in: no GPU has run it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
+from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
+from rankstep.engines.vllm.fixes.announce import ANNOUNCE
+from rankstep.engines.vllm.fixes.engine_state import LOOP_FUNCTIONS
+from rankstep.engines.vllm.fixes.turns.ballot import Ballot
+from rankstep.engines.vllm.fixes.turns.linger import BUSY_SECONDS, IDLE_SECONDS, STEPS_WITH_A_WAIT
+from rankstep.hazards import Era
+from rankstep.patching.fix import Fix, Method, Wrap
+
+_RELIED_ON = (
+    *LOOP_FUNCTIONS,
+    f"{CORE}:EngineCoreProc._process_engine_step",
+    f"{CORE}:EngineCoreProc._notify_idle_state_callbacks",
+)
+_FIXED_INTERVAL = 32
+
+
+class EarlyVote:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        # Over all waves. The regular votes keep it equal on all ranks.
+        self._step = 0
+        self._posts_in_a_row = 0
+        self._ballot: Ballot | None = None
+        self._to_clear: list[Ballot] = []
+
+    def skips_dummy_batch(self) -> bool:
+        engine = self._engine
+        if engine.scheduler.has_unfinished_requests():
+            return False
+        pauses_idle = not engine.step_counter and getattr(engine, "pending_pause", False)
+        grace = IDLE_SECONDS if pauses_idle else BUSY_SECONDS
+        grace *= self._posts_in_a_row < STEPS_WITH_A_WAIT
+        self._ballot = Ballot(engine.dp_store, engine.dp_group.size(), self._step, grace)
+        if self._ballot.opened_here:
+            self._to_clear.append(self._ballot)
+        return self._ballot.skips_forward
+
+    def end_step(self, upstream: Callable[[], bool]) -> bool:
+        engine, ballot, self._ballot = self._engine, self._ballot, None
+        self._step += 1
+        if early := ballot is not None and ballot.votes():
+            # Upstream adds one, and votes at any multiple of its interval.
+            steps, engine.step_counter = engine.step_counter, -1
+            goes_on = upstream()
+            engine.step_counter = steps + 1
+        else:
+            goes_on = upstream()
+        self._posts_in_a_row = self._posts_in_a_row + 1 if goes_on and ballot else 0
+        if self._to_clear and (early or not goes_on or self._has_just_voted()):
+            spent, self._to_clear = self._to_clear, []
+            if goes_on:
+                _clear(spent)
+            else:
+                # Upstream takes these from the end, so the pause is answered first.
+                engine._idle_state_callbacks.insert(0, lambda _: _clear(spent))
+        return goes_on
+
+    def _has_just_voted(self) -> bool:
+        interval: int = getattr(self._engine, "dp_sync_interval", _FIXED_INTERVAL)
+        return bool(self._engine.step_counter % interval == 0)
+
+
+def _clear(ballots: list[Ballot]) -> None:
+    for ballot in ballots:
+        ballot.clear()
+
+
+def _early_vote_of(engine: Any) -> EarlyVote | None:
+    if not hasattr(engine, "_rankstep_early_vote"):
+        engine._rankstep_early_vote = EarlyVote(engine) if agreed(engine, FAST_PAUSE.name) else None
+    early_vote: EarlyVote | None = engine._rankstep_early_vote
+    return early_vote
+
+
+def _post_before_dummy_batch(process_engine_step: Method) -> Method:
+    def wrapper(self: Any) -> Any:
+        executed = process_engine_step(self)
+        if executed or not self.engines_running or self.scheduler.pause_state.name == "UNPAUSED":
+            return executed
+        # The loop runs no dummy batch after a step that says it has executed.
+        early_vote = _early_vote_of(self)
+        return early_vote is not None and early_vote.skips_dummy_batch()
+
+    return wrapper
+
+
+def _vote_if_chosen(has_global_unfinished_reqs: Method) -> Method:
+    def wrapper(self: Any, local_unfinished: bool) -> Any:
+        if early_vote := _early_vote_of(self):
+            return early_vote.end_step(lambda: has_global_unfinished_reqs(self, local_unfinished))
+        return has_global_unfinished_reqs(self, local_unfinished)
+
+    return wrapper
+
+
+FAST_PAUSE = by_agreement(
+    Fix(
+        name="fast-pause",
+        summary="a wave ends as soon as every rank has stopped scheduling",
+        module=ENGINE_MODULE,
+        wraps=(
+            Wrap("DPEngineCoreProc", "_process_engine_step", _post_before_dummy_batch),
+            Wrap("DPEngineCoreProc", "_has_global_unfinished_reqs", _vote_if_chosen),
+        ),
+        relies_on=_RELIED_ON,
+        judge=needed_in(Era(), _RELIED_ON),
+        needs=(AGREE.name, ANNOUNCE.name),
+        opt_in=True,
+    )
+)

@@ -1,0 +1,149 @@
+"""An RPC gets its own replies, and the first error among them at once.
+
+Symptom: after a failed or timed-out RPC, later calls get earlier calls' answers. Or an RPC hangs
+with no message, although a worker has raised.
+Cause: the mp executor reads its workers' queues in order and stops at the first error, so the rest
+stay queued, and an error waits behind any blocked worker.
+Still needed on vLLM 0.35.
+"""
+
+from __future__ import annotations
+
+import threading
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from time import monotonic
+from typing import Any
+
+from rankstep.engines.vllm.eras import ENGINE_MODULE, needed_in
+from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
+from rankstep.hazards import Era
+from rankstep.patching.fix import Fix, Method, Wrap
+
+_RELIED_ON = ("v1/executor/multiproc_executor.py:MultiprocExecutor.collective_rpc",)
+
+
+class _Round:
+    """Reads one reply from every queue at once. A reader outlasts the call, and drops its reply."""
+
+    def __init__(self, queues: list[Any]) -> None:
+        self._queues = queues
+        self._replies: list[Future[Any]] = []
+
+    def reply_of(self, index: int, timeout: float | None, options: dict[str, Any]) -> Any:
+        # Not earlier: the executor first collects the replies of steps that are still in flight.
+        self._replies = self._replies or [_read_in_thread(q, options) for q in self._queues]
+        deadline = None if timeout is None else monotonic() + timeout
+        while True:
+            pending = [reply for reply in self._replies if not reply.done()]
+            for reply in self._replies:
+                if reply not in pending and reply.result()[0].name != "SUCCESS":
+                    return reply.result()
+            if self._replies[index] not in pending:
+                return self._replies[index].result()
+            left = None if deadline is None else max(0.0, deadline - monotonic())
+            if not wait(pending, left, FIRST_COMPLETED).done:
+                raise TimeoutError
+
+    def queues_afterwards(self) -> list[Any]:
+        if not self._replies:
+            return self._queues
+        pairs = zip(self._queues, self._replies, strict=True)
+        return [_bare(queue) if reply.done() else _Behind(queue, reply) for queue, reply in pairs]
+
+
+class _InRound:
+    def __init__(self, this_round: _Round, index: int, queue: Any) -> None:
+        self._round, self._index, self._queue = this_round, index, queue
+
+    def __getattr__(self, name: str) -> Any:
+        # The executor's monitor shuts the queues down when a worker dies.
+        return getattr(self._queue, name)
+
+    def dequeue(self, timeout: float | None = None, **options: Any) -> Any:
+        return self._round.reply_of(self._index, timeout, options)
+
+
+class _Behind:
+    """A queue that still owes the reply to an earlier call."""
+
+    def __init__(self, queue: Any, owed: Future[Any]) -> None:
+        self.queue, self._owed = queue, owed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.queue, name)
+
+    def dequeue(self, timeout: float | None = None, **options: Any) -> Any:
+        if not wait([self._owed], timeout).done:
+            raise TimeoutError
+        return self.queue.dequeue(timeout=timeout, **options)
+
+    def readable(self) -> bool:
+        return self._owed.done() and bool(self.queue.readable())
+
+    def spin_until_readable(self, *args: Any) -> None:
+        if self._owed.done():
+            self.queue.spin_until_readable(*args)
+
+
+def _bare(queue: Any) -> Any:
+    return _bare(queue.queue) if isinstance(queue, _Behind) else queue
+
+
+def _read_in_thread(queue: Any, options: dict[str, Any]) -> Future[Any]:
+    # Polling with a timeout would not do: it can give up halfway through a large reply.
+    reply: Future[Any] = Future()
+
+    def read() -> None:
+        try:
+            reply.set_result(queue.dequeue(**options))
+        except Exception as error:
+            reply.set_exception(error)
+
+    threading.Thread(target=read, name="rankstep-reply", daemon=True).start()
+    return reply
+
+
+def _guard(executor: Any) -> None:
+    collective_rpc = executor.collective_rpc
+
+    def guarded(method: Any, timeout: float | None = None, *args: Any, **kwargs: Any) -> Any:
+        queues = executor.response_mqs
+        is_step = len(args) > 2 or not kwargs.keys() <= {"args", "kwargs"}
+        if is_step or (len(queues) == 1 and timeout is None):
+            return collective_rpc(method, timeout, *args, **kwargs)
+        this_round = _Round(queues)
+        stand_ins = executor.response_mqs = [
+            _InRound(this_round, *each) for each in enumerate(queues)
+        ]
+        try:
+            return collective_rpc(method, timeout, *args, **kwargs)
+        finally:
+            # An executor that has shut down meanwhile has dropped its queues.
+            if executor.response_mqs is stand_ins:
+                executor.response_mqs = this_round.queues_afterwards()
+
+    executor.collective_rpc = guarded
+
+
+def _guard_executor(init: Method) -> Method:
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        # Only this engine's executor, and only if it runs the code whose shape was checked.
+        reader = type(self.model_executor).collective_rpc.__qualname__
+        if agreed(self, FRESH_REPLIES.name) and reader == "MultiprocExecutor.collective_rpc":
+            _guard(self.model_executor)
+
+    return wrapper
+
+
+FRESH_REPLIES = by_agreement(
+    Fix(
+        name="fresh-replies",
+        summary="an RPC gets its own replies, and any worker's error at once",
+        module=ENGINE_MODULE,
+        wraps=(Wrap("DPEngineCoreProc", "__init__", _guard_executor),),
+        relies_on=_RELIED_ON,
+        judge=needed_in(Era(), _RELIED_ON),
+        needs=(AGREE.name,),
+    )
+)

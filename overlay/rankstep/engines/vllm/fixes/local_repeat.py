@@ -1,0 +1,54 @@
+"""A pause of a group that has already voted to pause opens no new vote.
+
+Symptom: a retried or overlapping pause hangs, or runs dummy batches during the weight update.
+Cause: every pause starts the rank stepping towards a vote. A second one that reaches one rank
+before the first vote and another after it leaves the later rank stepping alone.
+Still needed on vLLM 0.35.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankstep.engines.vllm.eras import needed_in
+from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
+from rankstep.engines.vllm.fixes.engine_state import LOOP_FUNCTIONS, thaws
+from rankstep.hazards import Change, Era
+from rankstep.patching.fix import Fix, Method, Wrap
+
+
+def _notice_repeat(pause_scheduler: Method) -> Method:
+    def wrapper(self: Any, mode: str = "abort", *args: Any, **kwargs: Any) -> Any:
+        voted = self.ignore_start_dp_wave and not self.pending_pause
+        self._rankstep_repeat = voted and not thaws(self, mode) and agreed(self, LOCAL_REPEAT.name)
+        try:
+            return pause_scheduler(self, mode, *args, **kwargs)
+        finally:
+            self._rankstep_repeat = False
+
+    return wrapper
+
+
+def _without_vote_on_repeat(pause_complete: Method) -> Method:
+    def wrapper(self: Any) -> Any:
+        if getattr(self, "_rankstep_repeat", False):
+            return not self.has_work()
+        return pause_complete(self)
+
+    return wrapper
+
+
+LOCAL_REPEAT = by_agreement(
+    Fix(
+        name="local-repeat",
+        summary="pausing a paused group opens no new vote",
+        module=AGREE.module,
+        wraps=(
+            Wrap("DPEngineCoreProc", "pause_scheduler", _notice_repeat),
+            Wrap("DPEngineCoreProc", "_pause_complete", _without_vote_on_repeat),
+        ),
+        relies_on=LOOP_FUNCTIONS,
+        judge=needed_in(Era(since=Change.PAUSE_BY_VOTE), LOOP_FUNCTIONS),
+        needs=(AGREE.name,),
+    )
+)

@@ -1,0 +1,51 @@
+"""A front end that calls every rank puts a ticket on each control call.
+
+Symptom: two API servers' RPCs hang, or leave the ranks with different weights.
+Cause: each rank runs calls in the order of their arrival. A ticket lets the ranks tell that they
+hold the same call, and agree which goes first.
+Still needed on vLLM 0.35.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankstep.engines.vllm.eras import CLIENT, CLIENT_MODULE, needed_in
+from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL, after_roll_call, roll_of
+from rankstep.engines.vllm.fixes.take_turns import TAKE_TURNS
+from rankstep.engines.vllm.fixes.turns.messages import with_ticket
+from rankstep.hazards import Era
+from rankstep.patching.fix import Fix, Method, Wrap
+
+_RELIED_ON = (
+    f"{CLIENT}:AsyncMPClient.call_utility_all_async",
+    f"{CLIENT}:DPLBAsyncMPClient.call_utility_async",
+)
+
+
+def _add_ticket(call_every_engine: Method) -> Method:
+    async def wrapper(self: Any, method: str, *args: Any) -> Any:
+        if roll := roll_of(self):
+            await roll.finished()
+            ranks = self.vllm_config.parallel_config.data_parallel_size
+            if TICKETS.name in roll.in_force and len(self.core_engines) == ranks:
+                method = with_ticket(method, self.client_index)
+        return await call_every_engine(self, method, *args)
+
+    return wrapper
+
+
+TICKETS = after_roll_call(
+    Fix(
+        name="tickets",
+        summary="all ranks run the front ends' control calls in one order",
+        module=CLIENT_MODULE,
+        wraps=(
+            Wrap("DPLBAsyncMPClient", "call_utility_async", _add_ticket),
+            Wrap("DPLBAsyncMPClient", "call_utility_all_async", _add_ticket, optional=True),
+        ),
+        relies_on=_RELIED_ON,
+        judge=needed_in(Era(), _RELIED_ON),
+        needs=(ROLL_CALL.name, TAKE_TURNS.name),
+    )
+)

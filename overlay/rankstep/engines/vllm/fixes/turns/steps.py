@@ -1,0 +1,135 @@
+"""What each kind of control call does when its turn has come."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from rankstep.engines.vllm.fixes.agree import agreed
+from rankstep.engines.vllm.fixes.announce import announce_if_due
+from rankstep.engines.vllm.fixes.device_idle import DEVICE_IDLE, queue_wait_for_forwards
+from rankstep.engines.vllm.fixes.engine_state import (
+    awaits_restore,
+    checkpoint_phase,
+    is_asleep,
+    pauses_by_vote,
+    thaws,
+)
+from rankstep.engines.vllm.fixes.turns.meeting import PeersMissing, Waiting
+from rankstep.engines.vllm.fixes.turns.messages import Kind, Message
+from rankstep.engines.vllm.fixes.turns.rank import Rank
+
+# Up to 0.20 servers can be put to sleep in turn, so a lone sleep waits only this long.
+_SLEEP_GRACE_SECONDS = 2.0
+
+
+def take_turn(rank: Rank, message: Message) -> Waiting:
+    if message.kind is Kind.RPC:
+        run_rpc(rank, message)
+    elif message.kind is None:
+        rank.run(message)
+    else:
+        # A pause joins one that is under way, so that an abort can cut a long wait short.
+        if _STEPS[message.kind] is not _pause or thaws(rank.engine, message.mode):
+            yield from rank.stopped()
+        yield from _STEPS[message.kind](rank, message)
+
+
+def run_rpc(rank: Rank, call: Message) -> None:
+    # Only where every peer is bound to launch its side of this rank's last forward.
+    if call.ticket and (
+        rank.holds or (not rank.will_step and agreed(rank.engine, DEVICE_IDLE.name))
+    ):
+        queue_wait_for_forwards(rank.engine)
+    rank.run(call)
+
+
+def _pause(rank: Rank, call: Message) -> Waiting:
+    engine = rank.engine
+    if not pauses_by_vote(engine):
+        if call.releases_memory and not (call.ticket and rank.agenda.in_wave):
+            yield from _stop_all_ranks(rank, call)
+        rank.run(call)
+        # A resume may overlap a pause here, as on stock, but not the release of memory.
+        rank.stopping |= call.releases_memory
+        return
+    was_pausing, voted = engine.pending_pause, engine.ignore_start_dp_wave
+    refused = call.kind is Kind.SLEEP and checkpoint_phase(engine) != "RUNNING"
+    opens_vote = call.pauses and not refused and not was_pausing
+    opens_vote &= not voted or thaws(engine, call.mode)
+    # With a ticket all ranks open the first vote. Whether they thaw depends on each one's state.
+    if meets := opens_vote and (voted or not call.ticket):
+        yield from rank.meetings.attend("pause", call.ticket, rank.peer_timeout)
+    elif voted and not was_pausing and call.mode == "wait":
+        rank.meetings.refuse(call.ticket, _cannot(rank, "pause"))
+    rank.run(call)
+    rank.stopping = True
+    if engine.pending_pause and not was_pausing and not meets:
+        rank.meetings.promise("pause")
+
+
+def _stop_all_ranks(rank: Rank, call: Message) -> Waiting:
+    """Without a vote, an idle rank may yet be woken for a peer's last forwards."""
+    rank.engine.pause_scheduler(call.mode, False)
+    announce_if_due(rank.engine)
+    rank.stopping = True
+    yield from rank.stopped()
+    seconds = rank.peer_timeout if call.ticket else _SLEEP_GRACE_SECONDS
+    with contextlib.suppress(PeersMissing):
+        yield from rank.meetings.attend("sleep", call.ticket, seconds)
+
+
+def _resume(rank: Rank, call: Message) -> Waiting:
+    yield from _meet_for_barrier(rank, call)
+    rank.run(call)
+
+
+def _wake(rank: Rank, call: Message) -> Waiting:
+    engine = rank.engine
+    if not getattr(engine, "ignore_start_dp_wave", False):
+        rank.run(call)
+        return
+    # Memory first and the barrier after: a rank that runs out of memory never reaches it.
+    try:
+        with rank.overriding(resume_scheduler=lambda: None):
+            result = engine.wake_up(*call.args)
+    except Exception as error:
+        # The caller hears whichever rank answers first, so all tell it the cause.
+        rank.meetings.refuse(call.ticket, str(error))
+        raise
+    yield from _meet_for_barrier(rank, call)
+    if not is_asleep(engine):
+        engine.resume_scheduler()
+    rank.answer(call, result)
+
+
+def _meet_for_barrier(rank: Rank, call: Message) -> Waiting:
+    engine = rank.engine
+    if not getattr(engine, "ignore_start_dp_wave", False):
+        return
+    if is_asleep(engine) or awaits_restore(engine):
+        rank.meetings.refuse(call.ticket, _cannot(rank, "resume"))
+    else:
+        yield from rank.meetings.attend("resume", call.ticket, rank.peer_timeout)
+
+
+def _run(rank: Rank, call: Message) -> Waiting:
+    rank.run(call)
+    yield from ()
+
+
+def _cannot(rank: Rank, verb: str) -> str:
+    return (
+        f"rankstep: rank {rank.engine.dp_rank} cannot {verb}, so no rank has. "
+        "A sleep or a wake-up has failed on some ranks, or has been sent only to some"
+    )
+
+
+_STEPS: dict[Kind, Callable[[Rank, Message], Waiting]] = {
+    Kind.PAUSE: _pause,
+    Kind.SLEEP: _pause,
+    Kind.PREPARE: _pause,
+    Kind.RESUME: _resume,
+    Kind.WAKE: _wake,
+    Kind.MEMORY: _run,
+}

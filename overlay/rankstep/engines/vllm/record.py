@@ -1,0 +1,224 @@
+"""Records a vLLM engine from its busy loop, so that any worker class will do."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import re
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rankstep.engines.vllm.ledger import LEDGER
+from rankstep.patching.fix import Method
+from rankstep.patching.ledger import say
+from rankstep.recorder.recorder import Recorder
+
+MODULES = ("vllm.v1.engine.core",)
+_MESSAGES = {"ADD": "request", "ABORT": "abort", "START_DP_WAVE": "start wave"}
+_TRAFFIC = ("request", "abort")
+_CALLS = {
+    "pause_scheduler": "pause",
+    "pause_generation": "pause",
+    "resume_scheduler": "resume",
+    "collective_rpc": "rpc",
+    "sleep": "sleep",
+    "wake_up": "wake up",
+    "checkpoint_prepare": "prepare checkpoint",
+}
+# How a worker's reply of FAILURE begins when it is pickled.
+_FAILURE = re.compile(rb"ResponseStatus.{1,8}K\x02", re.DOTALL)
+
+
+def install(module: ModuleType, folder: Path) -> None:
+    init = module.EngineCoreProc.__init__
+    if hasattr(init, "rankstep_records"):
+        return
+
+    @functools.wraps(init)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        try:
+            Watcher(self, folder)
+        except Exception as error:
+            say(f"cannot record this engine, and goes on without: {error!r}")
+
+    vars(wrapper)["rankstep_records"] = True
+    module.EngineCoreProc.__init__ = wrapper
+
+
+class Watcher:
+    """Wraps the methods of one live engine, which also covers subclasses and Ray's copies."""
+
+    def __init__(self, engine: Any, folder: Path) -> None:
+        self._engine = engine
+        self._rpcs = self._pauses = 0
+        self.recorder = Recorder(folder, _identify(engine), LEDGER, self._read_facts)
+        wrappers: dict[str, Callable[[Method], Method]] = {
+            "_process_input_queue": functools.partial(self._in_loop, "idle"),
+            "_process_engine_step": self._step,
+            "execute_dummy_batch": functools.partial(self._in_loop, "dummy"),
+            "_has_global_unfinished_reqs": self._vote,
+            "_handle_client_request": self._message,
+            "_notify_idle_state_callbacks": functools.partial(self._within, "call"),
+            # With the overlay, a call runs later than the loop reads it.
+            "_invoke_utility_method": functools.partial(self._within, "call"),
+            "wake_up": functools.partial(self._within, "call"),
+            "resume_scheduler": functools.partial(self._within, "barrier"),
+            "collective_rpc": self._rpc,
+            "shutdown": self._shutdown,
+        }
+        for name, wrap in wrappers.items():
+            if method := getattr(engine, name, None):
+                setattr(engine, name, functools.wraps(method)(wrap(method)))
+
+    def _in_loop(self, place: str, method: Method) -> Method:
+        recorder = self.recorder
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            recorder.place = place
+            recorder.moves += 1
+            return method(*args, **kwargs)
+
+        return wrapper
+
+    def _step(self, method: Method) -> Method:
+        recorder, has_waves = self.recorder, hasattr(self._engine, "current_wave")
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            recorder.place = "forward"
+            recorder.moves += 1
+            if executed := method(*args, **kwargs):
+                recorder.fruit += 1
+                recorder.steps += not has_waves
+            return executed
+
+        return wrapper
+
+    def _vote(self, method: Method) -> Method:
+        recorder = self.recorder
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            recorder.place = "vote"
+            recorder.steps += 1
+            if not (goes_on := method(*args, **kwargs)):
+                recorder.fruit += 1
+                recorder.note("wave ends")
+            return goes_on
+
+        return wrapper
+
+    def _within(self, place: str, method: Method) -> Method:
+        recorder = self.recorder
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            before, recorder.place = recorder.place, place
+            recorder.moves += 1
+            try:
+                return method(*args, **kwargs)
+            finally:
+                recorder.place = before
+                recorder.moves += 1
+
+        return wrapper
+
+    def _rpc(self, collective_rpc: Method) -> Method:
+        within = self._within("rpc", collective_rpc)
+
+        def wrapper(method: Any, *args: Any, **kwargs: Any) -> Any:
+            self._rpcs += 1
+            self.recorder.detail = method[:80] if isinstance(method, str) else "a function"
+            try:
+                return within(method, *args, **kwargs)
+            finally:
+                self.recorder.detail = ""
+
+        return wrapper
+
+    def _message(self, handle: Method) -> Method:
+        within = self._within("call", handle)
+
+        def wrapper(request_type: Any, request: Any) -> Any:
+            # What unknown code sends must not stop the engine.
+            with contextlib.suppress(Exception):
+                self._note(request_type.name, request)
+            return within(request_type, request)
+
+        return wrapper
+
+    def _note(self, kind: str, request: Any) -> None:
+        """Only names and states. A request's text and an RPC's arguments are never looked at."""
+        what = (
+            _CALLS.get(request[2].partition("@")[0]) if kind == "UTILITY" else _MESSAGES.get(kind)
+        )
+        if what is None:
+            return
+        engine, events = self._engine, self.recorder.events
+        paused = engine.is_scheduler_paused()
+        details: dict[str, Any] = {}
+        if what == "pause":
+            self._pauses += 1
+            details = dict(zip(("mode", "clear"), (str(a)[:8] for a in request[3]), strict=False))
+        elif what == "resume":
+            held = len(getattr(engine.scheduler, "requests", ()))
+            details = {"held": held, "pausing": getattr(engine, "pending_pause", False)}
+        elif what in _TRAFFIC:
+            # A stream of these must not push the control messages out.
+            for event in itertools.takewhile(lambda e: e["what"] in _TRAFFIC, reversed(events)):
+                if (event["what"], event["paused"]) == (what, paused):
+                    event["step"] = self.recorder.steps
+                    return
+        self.recorder.note(what, at_once=kind == "UTILITY", paused=paused, **details)
+
+    def _shutdown(self, shutdown: Method) -> Method:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            # Only its type: the message may quote a prompt.
+            error = sys.exc_info()[0]
+            failed = error is not None and issubclass(error, Exception)
+            self.recorder.end(error.__name__ if error and failed else "shut down")
+            return shutdown(*args, **kwargs)
+
+        return wrapper
+
+    def _read_facts(self, stalled: bool) -> dict[str, Any]:
+        engine, parallel = self._engine, self._engine.vllm_config.parallel_config
+        return {
+            "wave": getattr(engine, "current_wave", 0),
+            "step": getattr(engine, "step_counter", 0),
+            "rpcs": self._rpcs,
+            "pauses": self._pauses,
+            "paused": hasattr(engine, "is_scheduler_paused")
+            and engine.scheduler.pause_state.name != "UNPAUSED",
+            "pausing": getattr(engine, "pending_pause", False),
+            "voted": getattr(engine, "ignore_start_dp_wave", False),
+            "pauses_by_vote": hasattr(engine, "pending_pause"),
+            "asleep": bool(engine.model_executor.is_sleeping),
+            "separate_servers": parallel.data_parallel_external_lb
+            or parallel.data_parallel_hybrid_lb,
+            "failed_workers": _failed_workers(engine) if stalled else [],
+        }
+
+
+def _identify(engine: Any) -> dict[str, Any]:
+    group, rank, size = uuid.uuid4().hex[:12], 0, 1
+    # Only ranks that step together have this store. Its first writer names the group.
+    if store := getattr(engine, "dp_store", None):
+        group = bytes(store.compare_set("rankstep/group", "", group)).decode()
+        rank, size = engine.dp_rank, engine.dp_group.size()
+    version = getattr(sys.modules["vllm"], "__version__", "")
+    return {"engine": "vllm", "version": version, "group": group, "rank": rank, "size": size}
+
+
+def _failed_workers(engine: Any) -> list[int]:
+    """Those whose error lies unread in the mp executor's shared memory. It only looks."""
+    failed = []
+    for worker, queue in enumerate(getattr(engine.model_executor, "response_mqs", ())):
+        with contextlib.suppress(Exception), queue.buffer.get_metadata(queue.current_idx) as flags:
+            if flags[0] and not flags[queue.local_reader_rank + 1]:
+                with queue.buffer.get_data(queue.current_idx) as reply:
+                    failed += [worker] * bool(_FAILURE.search(bytes(reply[:200])))
+    return failed

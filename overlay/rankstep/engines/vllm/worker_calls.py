@@ -1,0 +1,120 @@
+"""Methods that `rankstep stress` calls on vLLM's workers, through `collective_rpc`.
+
+They are added to the base class, so they take no worker-extension slot. Over HTTP their arguments
+are strings. Nothing calls them but a stress run or a benchmark.
+"""
+
+from __future__ import annotations
+
+import json
+import socket
+import sys
+import time
+from collections import deque
+from types import ModuleType
+from typing import Any
+
+from rankstep import __version__
+from rankstep.engines.vllm.ledger import LEDGER
+from rankstep.patching.fix import Method
+
+MODULE = "vllm.v1.worker.worker_base"
+_CHUNK_BYTES = 16 * 2**20
+_MOST_FORWARDS = 10_000
+_KEY = "rankstep/worker/{rank}"
+_LAYOUT = (
+    "is_moe_model",
+    "tensor_parallel_size",
+    "data_parallel_size",
+    "data_parallel_size_local",
+    "data_parallel_rank",
+    "data_parallel_master_ip",
+    "data_parallel_external_lb",
+    "data_parallel_hybrid_lb",
+)
+
+
+def rankstep_layout(worker: Any) -> dict[str, Any]:
+    """For a server whose /server_info fails, as it does in an environment without pip."""
+    parallel = worker.vllm_config.parallel_config
+    return {name: getattr(parallel, name, None) for name in _LAYOUT}
+
+
+def rankstep_introduce(worker: Any, engine: dict[str, Any] | None = None) -> None:
+    """No collective, so that a rank without rankstep makes this fail and not hang."""
+    dist, parallel = sys.modules["torch.distributed"], worker.vllm_config.parallel_config
+    introduction = {
+        "rank": parallel.data_parallel_rank,
+        "host": socket.gethostname(),
+        "vllm": getattr(sys.modules["vllm"], "__version__", ""),
+        "rankstep": __version__,
+        "mode": LEDGER.mode and LEDGER.mode.value,
+        "fixes": [name for name in LEDGER.entries if LEDGER.is_wanted(name)],
+        # Only the engine knows what the ranks agreed on. If it adds nothing, they did not agree.
+        **(engine or {"in_force": [], "left_out": LEDGER.gaps()}),
+        "device": _device_of(worker).type,
+        "backend": str(dist.get_backend()),
+    }
+    store, key = dist.distributed_c10d._get_default_store(), _KEY.format(rank=dist.get_rank())
+    store.set(key, json.dumps(introduction))
+    # `set` can return before the store has the value.
+    store.get(key)
+
+
+def rankstep_introductions(worker: Any) -> dict[str, Any]:
+    """Those of all workers, because a server passes on the answer of only one rank."""
+    dist = sys.modules["torch.distributed"]
+    store = dist.distributed_c10d._get_default_store()
+    keys = [_KEY.format(rank=rank) for rank in range(dist.get_world_size())] * (worker.rank == 0)
+    return {"workers": [json.loads(store.get(key)) for key in keys if store.check([key])]}
+
+
+def rankstep_all_reduce(worker: Any, version: str, megabytes: str) -> None:
+    """In place of a weight update: it spans every worker, on a buffer of its own."""
+    torch, size, mark = sys.modules["torch"], int(float(megabytes) * 2**20), int(version) % 1000
+    buffer = torch.empty(
+        max(1, min(size, _CHUNK_BYTES) // 4), dtype=torch.int32, device=_device_of(worker)
+    )
+    for _ in range(max(1, -(-size // _CHUNK_BYTES))):
+        torch.distributed.all_reduce(buffer.fill_(mark))
+    if int(buffer[-1]) != mark * torch.distributed.get_world_size():
+        raise RuntimeError(f"update {version} was paired with another one on some rank")
+
+
+def rankstep_forward_times(worker: Any) -> dict[str, Any]:
+    """When the forwards since the last call returned. The first call begins the log."""
+    if not hasattr(worker, "_rankstep_forward_ends"):
+        worker._rankstep_forward_ends = deque(maxlen=_MOST_FORWARDS)
+        for name in ("execute_model", "execute_dummy_batch"):
+            setattr(worker, name, _logged(getattr(worker, name), worker._rankstep_forward_ends))
+    log = list(worker._rankstep_forward_ends)
+    worker._rankstep_forward_ends.clear()
+    dummies = [moment for moment, is_dummy in log if is_dummy]
+    return {"now": time.time(), "ends": [moment for moment, _ in log], "dummy_ends": dummies}
+
+
+def _logged(forward: Method, ends: deque[tuple[float, bool]]) -> Method:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        step = next(iter((*args, *kwargs.values())), None)
+        if getattr(step, "total_num_scheduled_tokens", 1):
+            ends.append((time.time(), step is None))
+        return result
+
+    return wrapper
+
+
+def _device_of(worker: Any) -> Any:
+    return sys.modules["torch"].device(getattr(worker, "device", None) or "cpu")
+
+
+def install(module: ModuleType) -> None:
+    for method in (
+        rankstep_layout,
+        rankstep_introduce,
+        rankstep_introductions,
+        rankstep_all_reduce,
+        rankstep_forward_times,
+    ):
+        if hasattr(module, "WorkerBase"):
+            setattr(module.WorkerBase, method.__name__, method)

@@ -1,1 +1,0 @@
-"""Fixes for the warm-up of TensorRT-LLM's autotuner."""

@@ -1,1 +1,0 @@
-"""Fixes for vLLM. They import nothing from it, so `doctor` can load them."""

@@ -1,0 +1,1 @@
+"""Starting, confining, inspecting and ending the processes under test."""

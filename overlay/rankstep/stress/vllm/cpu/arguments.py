@@ -1,0 +1,46 @@
+"""vLLM's engine arguments for the CPU cluster, as keywords and as a command line."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm.platforms.interface import Platform
+
+from rankstep.stress.options import Options
+from rankstep.stress.vllm.cpu import environment
+from rankstep.stress.vllm.layout import Layout
+
+
+def engine_arguments(layout: Layout, options: Options) -> dict[str, Any]:
+    return {
+        **worker_arguments(),
+        "data_parallel_size": layout.dp,
+        "tensor_parallel_size": layout.tp,
+        "pipeline_parallel_size": layout.pp,
+        "enable_expert_parallel": True,
+        "async_scheduling": options.async_scheduling,
+    }
+
+
+def worker_arguments() -> dict[str, Any]:
+    return {
+        "dtype": "float32",
+        "enforce_eager": True,
+        "disable_log_stats": True,
+        # A checkpoint needs it. The older releases sleep without, and 0.22 would look for CUDA.
+        "enable_sleep_mode": hasattr(Platform, "is_cumem_allocator_available"),
+        "distributed_executor_backend": "mp",
+        "enable_prefix_caching": True,
+        "block_size": environment.BLOCK_SIZE,
+        "max_model_len": environment.MAX_MODEL_LENGTH,
+        "max_num_seqs": environment.MAX_SEQUENCES,
+        "max_num_batched_tokens": environment.MAX_MODEL_LENGTH,
+    }
+
+
+def command_line(arguments: dict[str, Any]) -> list[str]:
+    flags = {name.replace("_", "-"): value for name, value in arguments.items()}
+    return [
+        f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={value}"
+        for flag, value in flags.items()
+    ]

@@ -1,0 +1,156 @@
+"""The cluster's first process. It imports vLLM once, and forks a front end for each fresh start.
+
+The front end starts the engines, then runs the scenarios that it is sent. Under spawn every child
+of vLLM imports this module again, which is how each gets its probe.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import importlib
+import json
+import os
+import sys
+import time
+import traceback
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from rankstep.stress import history
+from rankstep.stress.options import Options
+from rankstep.stress.processes import confinement
+from rankstep.stress.vllm.controls import CONTROLS
+from rankstep.stress.vllm.cpu import environment, naps, probe
+from rankstep.stress.vllm.group import Group
+from rankstep.stress.vllm.layout import IN_PROCESS, Layout
+from rankstep.stress.vllm.scenarios import RUNNABLE
+from rankstep.stress.vllm.servers.in_process import InProcessServer
+from rankstep.stress.vllm.servers.server import Server
+
+_SCRATCH = Path.cwd()
+_USED_BY_ENGINES = ("v1.core.sched.async_scheduler", "v1.executor.multiproc_executor", "kernels")
+
+
+def main(brief: dict[str, Any]) -> None:
+    private_network = confinement.enter_private_network()
+    confinement.die_with_parent()
+    if os.getppid() != brief["harness"]:
+        return
+    _prepare_for_vllm()
+    while True:
+        layout = Layout(**json.loads((_SCRATCH / environment.LAYOUT).read_text()))
+        launcher = "front_end" if layout.topology in IN_PROCESS else "serve"
+        _preload(f"rankstep.stress.vllm.cpu.{launcher}")
+        if not (front_end := os.fork()):
+            break
+        os.waitpid(front_end, 0)
+        (_SCRATCH / environment.FRONT_END_ENDED).touch()
+        # The harness removes the file when the old engines are gone and it wants new ones.
+        while (_SCRATCH / environment.FRONT_END_ENDED).exists():
+            time.sleep(0.02)
+    try:
+        facts = {"arm": brief["arm"], "private_network": private_network}
+        _be_front_end(layout, Options(**brief["options"]), facts)
+    except Exception:
+        traceback.print_exc()
+    # vLLM's own shutdown can wait for ever on a stuck engine. The harness does the cleaning.
+    os._exit(1)
+
+
+def _preload(launcher: str) -> None:
+    """What is imported before the fork is imported once, not by each engine at each start."""
+    importlib.import_module(launcher)
+    for module in _USED_BY_ENGINES:
+        with suppress(ImportError):
+            importlib.import_module(f"vllm.{module}")
+    # Or each child's first collection would copy every page.
+    gc.freeze()
+
+
+def _become_cluster_member() -> None:
+    confinement.die_with_parent()
+    # The parent may have died before that took effect.
+    if os.getsid(os.getppid()) != os.getsid(0):
+        os._exit(1)
+    probe.install(_SCRATCH)
+
+
+def _prepare_for_vllm() -> None:
+    os.register_at_fork(after_in_child=_become_cluster_member)
+    naps.sleep_instead_of_yielding()
+    if control := CONTROLS.get(os.environ[environment.CONTROL_VARIABLE]):
+        control.apply()
+
+
+def _be_front_end(layout: Layout, options: Options, facts: dict[str, Any]) -> None:
+    async def in_process() -> list[Server]:
+        from rankstep.stress.vllm.cpu.front_end import start_front_end
+
+        llm = start_front_end(layout, options)
+        # A first request would ask this of every rank, and so could not pass a gate.
+        await llm.get_supported_tasks()
+        return [InProcessServer(llm, range(layout.dp))]
+
+    async def over_http(urls: list[str], commands: list[int]) -> list[Server]:
+        from rankstep.stress.vllm.servers.http import HttpServer
+
+        servers = list(map(HttpServer, urls, layout.ranks_by_server()))
+        starting = asyncio.gather(*(server.wait_until_up() for server in servers))
+        while not (await asyncio.wait([starting], timeout=0.2))[0]:
+            if any(os.waitpid(command, os.WNOHANG)[0] for command in commands):
+                os._exit(1)
+        await starting
+        return list(servers)
+
+    if layout.topology in IN_PROCESS:
+        connecting = in_process()
+    else:
+        from rankstep.stress.vllm.cpu.serve import start_servers
+
+        # Forked before there is an event loop.
+        connecting = over_http(*start_servers(layout, options))
+    # Not `asyncio.run`, which would wait for the calls of a stuck group on its way out.
+    loop = asyncio.new_event_loop()
+    loop.run_until_complete(
+        _run_orders(loop.run_until_complete(connecting), layout, options, facts)
+    )
+
+
+async def _run_orders(
+    servers: list[Server], layout: Layout, options: Options, facts: dict[str, Any]
+) -> None:
+    processes: list[dict[str, Any]] = []
+    while line := await asyncio.to_thread(sys.stdin.buffer.readline):
+        order = json.loads(line)
+        scenario = RUNNABLE[order["scenario"]]
+        await asyncio.gather(*(s.rpc("begin_scenario", order["history"]) for s in servers))
+        processes = processes or await probe.list_processes(_SCRATCH, layout)
+        group = Group(servers, layout, Path(order["history"]), processes)
+        with closing(group.history):
+            group.history.record(
+                "begin",
+                format=history.FORMAT,
+                scenario=scenario.name,
+                races=scenario.races,
+                kills=scenario.kills_group,
+                topology=layout.topology,
+                dp=layout.dp,
+                tp=layout.tp,
+                pp=layout.pp,
+                seed=options.seed,
+                processes=processes,
+                **facts,
+            )
+            await scenario.run(group, Options(**vars(options) | order["options"]))
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
+elif __name__ == "__mp_main__":
+    _become_cluster_member()
+    _prepare_for_vllm()
+    if sys.argv[1:2] == ["serve"]:
+        # A spawned API server builds the model's configuration again.
+        importlib.import_module("rankstep.stress.vllm.cpu.moe").register_model()

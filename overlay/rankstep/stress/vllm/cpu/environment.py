@@ -1,0 +1,142 @@
+"""The files and variables that turn a plain vLLM install into the CPU cluster."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+from pathlib import Path
+
+from rankstep.engines.vllm.their_plugins import GENERAL, PLATFORM, find_plugins
+from rankstep.stress.arms import RECORDS, arm_variables
+from rankstep.stress.options import MAX_PP, MAX_TP, Options
+from rankstep.stress.vllm import model
+
+ARCHITECTURE = "RankstepMoeForCausalLM"
+MODEL_FOLDER = "model"
+RAY_DEVICE = "rankstep_device"
+LAYOUT = "layout.json"
+FRONT_END_ENDED = "front-end-ended"
+CONTROL_VARIABLE = "RANKSTEP_STRESS_CONTROL"
+FORWARD_MS_VARIABLE = "RANKSTEP_STRESS_FORWARD_MS"
+MAX_MODEL_LENGTH = 2048
+MAX_SEQUENCES = 32
+BLOCK_SIZE = 16
+
+_PLATFORM_PLUGIN = "rankstep_cpu"
+# These describe some other group, or would hide the log or the platform plugin.
+_FOREIGN_PREFIXES = ("VLLM_DP_", "VLLM_ELASTIC_EP_", "VLLM_PORT", "VLLM_LOGGING_", "PYTHONSAFEPATH")
+OFFLINE = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # torch's TCPStore looks up the name of every peer. This keeps glibc from asking DNS.
+    "RES_OPTIONS": "attempts:0",
+}
+_FIXED = {
+    **OFFLINE,
+    "CUDA_VISIBLE_DEVICES": "",
+    # Below the silence that counts as a hang.
+    "RANKSTEP_PEER_TIMEOUT": "4",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_COLOR": "0",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "VLLM_MQ_MAX_CHUNK_BYTES_MB": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    # Relative to the scratch folder, whose full path may be too long for a Unix socket.
+    "VLLM_RPC_BASE_PATH": ".",
+    "VLLM_SERVER_DEV_MODE": "1",
+}
+
+
+def prepare(scratch: Path, arm: str, options: Options) -> dict[str, str]:
+    """Fill `scratch`, the cluster's working directory, and return the cluster's environment."""
+    _write_model(scratch / MODEL_FOLDER, options.dp)
+    _write_platform_plugin(scratch)
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN_PREFIXES)}
+    if search_path := inherited.get("PYTHONPATH"):
+        folders = search_path.split(os.pathsep)
+        inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders))
+    return {
+        **inherited,
+        **_FIXED,
+        **dict.fromkeys(("TMPDIR", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
+        **arm_variables(arm, scratch.parent / RECORDS if options.record else None),
+        CONTROL_VARIABLE: arm,
+        FORWARD_MS_VARIABLE: str(options.forward_ms),
+        "VLLM_PLUGINS": _plugins(),
+        "VLLM_WORKER_MULTIPROC_METHOD": options.start_method,
+    }
+
+
+def prepare_for_launch(scratch: Path, options: Options, *, one_host: bool) -> dict[str, str]:
+    """The variables that give a launched `vllm serve` CPU workers, in any working directory."""
+    _write_model(scratch / MODEL_FOLDER, options.dp)
+    _write_platform_plugin(scratch)
+    of_one_host = ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP")
+    left_out = ("VLLM_RPC_BASE_PATH", "RANKSTEP_PEER_TIMEOUT", *(() if one_host else of_one_host))
+    return {name: value for name, value in _FIXED.items() if name not in left_out} | {
+        **dict.fromkeys(("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
+        FORWARD_MS_VARIABLE: str(options.forward_ms),
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(scratch), os.environ.get("PYTHONPATH")))),
+        "VLLM_PLUGINS": _plugins(),
+        "VLLM_WORKER_MULTIPROC_METHOD": options.start_method,
+    }
+
+
+def _plugins() -> str:
+    """Those that the user's job would load, but for a platform: vLLM takes only one."""
+    platforms = {entry.name for entry in find_plugins(PLATFORM)}
+    theirs = [entry.name for entry in find_plugins(GENERAL) if entry.name not in platforms]
+    return ",".join([_PLATFORM_PLUGIN, "rankstep", *theirs])
+
+
+def _write_model(folder: Path, dp: int) -> None:
+    config = {
+        "architectures": [ARCHITECTURE],
+        "model_type": "qwen3_moe",
+        "hidden_size": model.HIDDEN,
+        "max_position_embeddings": MAX_MODEL_LENGTH,
+        "num_attention_heads": MAX_TP,
+        "num_experts": model.EXPERTS_PER_RANK * dp,
+        "num_experts_per_tok": dp,
+        "num_hidden_layers": MAX_PP,
+        "num_key_value_heads": MAX_TP,
+        # Without this, 0.17 tries to look the model's type up on the hub.
+        "torch_dtype": "float32",
+        "vocab_size": model.VOCABULARY,
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    # For `vllm serve`. Prompts are sent as token ids, so the words mean nothing.
+    words = {f"w{token}": token for token in range(model.VOCABULARY)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": words, "unk_token": "w0"},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+
+
+def _write_platform_plugin(scratch: Path) -> None:
+    # Declared here, not in rankstep's own metadata, so that no other vLLM can ever find it.
+    # `python -m` puts the working directory on the path, and spawned children inherit that.
+    metadata = scratch / f"{_PLATFORM_PLUGIN}-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Name: {_PLATFORM_PLUGIN}\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(
+        f"[vllm.platform_plugins]\n{_PLATFORM_PLUGIN} = {__name__}:platform_class\n"
+    )
+
+
+def platform_class() -> str:
+    # Ray's workers are no children of the driver, and this is the first that they run of ours.
+    if "RAY_RAYLET_PID" in os.environ and Path(LAYOUT).exists():
+        importlib.import_module("rankstep.stress.vllm.cpu.probe").install(Path.cwd())
+    return "rankstep.stress.vllm.cpu.platform.HarnessPlatform"

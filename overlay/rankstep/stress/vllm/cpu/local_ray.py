@@ -1,0 +1,28 @@
+"""A real Ray on this machine, with a resource that stands for the devices."""
+
+from __future__ import annotations
+
+import os
+
+import ray
+
+from rankstep.stress.vllm.cpu.environment import RAY_DEVICE
+from rankstep.stress.vllm.layout import Layout
+
+
+def start_ray(layout: Layout) -> None:
+    start_local_ray(layout.dp, layout.dp * layout.tp * layout.pp)
+
+
+def start_local_ray(cpus: int, devices: int = 1) -> None:
+    # Ray's sockets need a short absolute path. This one leads to the scratch folder.
+    scratch = f"/proc/{os.getpid()}/cwd"
+    ray.init(
+        address="local",
+        num_cpus=cpus,
+        resources={RAY_DEVICE: devices},
+        include_dashboard=False,
+        object_store_memory=100 * 2**20,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=f"{scratch}/ray",
+    )

@@ -1,0 +1,88 @@
+"""One arm of the differential check, which may take several clusters, and its verdict."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from rankstep.stress import history
+from rankstep.stress.checker import MAX_FINDINGS, Checker
+from rankstep.stress.options import BOTH, STOCK, Options, replay_command
+from rankstep.stress.verdict import Result, Verdict
+from rankstep.stress.vllm.differential.compare import differences, ended_cleanly
+from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL, DIFFERENTIAL_SHUTDOWN
+
+# Each takes a new cluster.
+_PLANS_FOR_EACH_SHUTDOWN = 200
+
+
+def run_differential(run: Callable[..., None], arm: str, options: Options, folder: Path) -> Result:
+    """`run` is the runner's way to run one scenario. Stock has to be the first arm."""
+    parts: list[Result] = []
+    lost: list[str] = []
+    for checker in _run_parts(run, options):
+        parts.append(part := checker.result())
+        if arm != STOCK and part.verdict.failed:
+            return _sum(parts, part.verdict, part.findings, replay=_replay(checker.plan, options))
+        if checker.ending["kind"] != "end":
+            lost.append(f"did not end the plan {checker.last_plan}: {part.findings[0]}")
+    if arm == STOCK:
+        return _sum(parts, Verdict.HANG if lost else Verdict.HOLDS, lost[:MAX_FINDINGS])
+    stock, own = (_observations(folder / name / DIFFERENTIAL.name) for name in (STOCK, arm))
+    pairs = [(seen, own[key]) for key, seen in stock.items() if ended_cleanly(seen)]
+    if not pairs:
+        return _sum(parts, Verdict.INCONCLUSIVE, ["stock ended no plan cleanly"], cycles=0)
+    if found := [(pair[0]["steps"], words) for pair in pairs for words in differences(*pair)]:
+        findings = [f"in {steps}: {words}" for steps, words in found[:MAX_FINDINGS]]
+        return _sum(parts, Verdict.VIOLATION, findings, replay=_replay(found[0][0], options))
+    ratio = sum(its["seconds"] for _, its in pairs) / sum(seen["seconds"] for seen, _ in pairs)
+    outcome = f"as stock in the {len(pairs)} plans that stock ended, in {ratio:.2f} of its time"
+    return _sum(parts, Verdict.HOLDS, [], cycles=len(pairs), outcome=outcome)
+
+
+def _run_parts(run: Callable[..., None], options: Options) -> Iterator[Checker]:
+    """After a plan that hangs or kills the group, a new cluster goes on with the next."""
+    plans = options.cycles or (1 if options.plan else DIFFERENTIAL.default_cycles)
+    shutdowns = math.ceil(plans / _PLANS_FOR_EACH_SHUTDOWN)
+    if options.plan:
+        plans, shutdowns = (0, plans) if "sigterm" in options.plan else (plans, 0)
+    number = 1
+    while number <= plans + shutdowns:
+        scenario = DIFFERENTIAL if number <= plans else DIFFERENTIAL_SHUTDOWN
+        name = DIFFERENTIAL.name + f"/from-{number}" * (number > 1)
+        checker, left = Checker(), max(plans + 1 - number, 1)
+        run(scenario, name, checker, first_cycle=number, cycles=left)
+        yield checker
+        number += min(checker.cycles + 1, left)
+
+
+def _observations(folder: Path) -> dict[int, history.Event]:
+    found = {}
+    for path in folder.rglob(history.FILE_NAME):
+        for event in history.read_events(path):
+            if event["kind"] == "observed":
+                observed = event
+            elif event["kind"] == "cycle":
+                found[event["number"]] = observed
+            elif event["kind"] in ("hang", "died"):
+                break
+    return dict(sorted(found.items()))
+
+
+def _sum(parts: list[Result], verdict: Verdict, findings: list[str], **more: object) -> Result:
+    totals = {
+        name: sum(getattr(part, name) for part in parts)
+        for name in ("cycles", "tokens_checked", "seconds", "control_calls")
+    } | {
+        name: dict(sum((Counter(getattr(part, name)) for part in parts), Counter[str]()))
+        for name in ("races", "requests")
+    }
+    whole = replace(parts[0], scenario=DIFFERENTIAL.name, verdict=verdict, findings=findings)
+    return replace(whole, **totals | more)  # type: ignore[arg-type]
+
+
+def _replay(steps: str | None, options: Options) -> str:
+    return replay_command(DIFFERENTIAL.name, BOTH, replace(options, plan=steps))

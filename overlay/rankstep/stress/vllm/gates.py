@@ -1,0 +1,134 @@
+"""Gates that force one order of messages, and the evidence that it came about.
+
+They only delay. No method of vLLM is touched: a process is stopped, or a worker is kept busy.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import uuid
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+from rankstep.stress.history import Reader
+from rankstep.stress.vllm.group import Group, eventually
+
+
+class Sightings:
+    """The collectives that each rank's worker has entered since this object was made, in order."""
+
+    def __init__(self, group: Group) -> None:
+        self._reader = Reader(group.history_path, from_now=True)
+        self._places: dict[int, list[str]] = {rank: [] for rank in range(group.dp)}
+
+    def __enter__(self) -> Sightings:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reader.close()
+
+    def on(self, rank: int) -> list[str]:
+        for event in self._reader.new_events():
+            if event["kind"] in ("enter", "launch") and event.get("place") != "gate":
+                self._places[event["rank"]].append(event.get("place", "queued dummy"))
+        return self._places[rank]
+
+    def on_peers_of(self, rank: int) -> list[str]:
+        return [place for peer in self._places if peer != rank for place in self.on(peer)]
+
+
+@asynccontextmanager
+async def coordinator_held(group: Group) -> AsyncIterator[Callable[[], None]]:
+    """Every START_DP_WAVE that is due meanwhile arrives late. Yields a way to let go early."""
+    async with process_held(group, "coordinator", group.pids("coordinator")[0]) as release:
+        yield release
+
+
+@asynccontextmanager
+async def process_held(group: Group, what: str, pid: int) -> AsyncIterator[Callable[[], None]]:
+    with ExitStack() as release:
+        group.history.record("gate", what=what, held=True)
+        os.kill(pid, signal.SIGSTOP)
+        release.callback(_let_go, pid)
+        release.callback(group.history.record, "gate", what=what, held=False)
+        await eventually(lambda: "(stopped)" in Path(f"/proc/{pid}/status").read_text())
+        yield release.close
+
+
+def _let_go(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGCONT)
+
+
+@asynccontextmanager
+async def stepping_alone(group: Group, rank: int, max_tokens: int = 8) -> AsyncIterator[bool]:
+    """Keep `rank` in a request's first forward, with its peers not yet woken. Yields if it is."""
+    await group.settle()
+    # Up to 0.28 the front end never hears of a wave that a resume began.
+    await group.silence()
+    with Sightings(group) as seen:
+        async with coordinator_held(group):
+            group.submit(rank, max_tokens=max_tokens)
+            yield await eventually(lambda: "forward" in seen.on(rank)) and not seen.on_peers_of(
+                rank
+            )
+
+
+@asynccontextmanager
+async def rank_busy(group: Group, rank: int) -> AsyncIterator[None]:
+    """What is sent to the rank meanwhile reaches its loop in one burst."""
+    latch = new_latch()
+    held = group.ask(rank, "collective_rpc", "hold_at_latch", None, (str(latch),))
+    async with _while_held(latch):
+        while not (latch.exists() or held.done()):
+            await asyncio.sleep(0.002)
+        yield
+    await held
+
+
+@asynccontextmanager
+async def rank_busy_later(group: Group, rank: int, forwards: int) -> AsyncIterator[None]:
+    """Like `rank_busy`, from the end of the rank's next `forwards` forwards."""
+    latch = new_latch()
+    await group.ask(rank, "collective_rpc", "hold_later", None, (str(latch), forwards))
+    async with _while_held(latch):
+        yield
+
+
+@asynccontextmanager
+async def _while_held(latch: Path) -> AsyncIterator[None]:
+    # The worker makes the latch, and stays until it is gone.
+    try:
+        yield
+        await delivery()
+    finally:
+        latch.unlink(missing_ok=True)
+
+
+def new_latch() -> Path:
+    return Path(f"latch-{uuid.uuid4()}").absolute()
+
+
+async def delivery() -> None:
+    """Time for what was sent to reach the queue of an engine that cannot answer."""
+    await asyncio.sleep(0.1)
+
+
+async def confirm_paused(group: Group, ranks: list[int]) -> bool:
+    """Whether these engines say in time that they are paused, having read all sent before."""
+
+    async def ask_until_paused(rank: int) -> None:
+        while not await group.ask(rank, "is_scheduler_paused"):
+            await asyncio.sleep(0.002)
+
+    asking = asyncio.gather(*map(ask_until_paused, ranks))
+    confirmed = await eventually(asking.done)
+    asking.cancel()
+    return confirmed
+
+
+async def queued_while_paused(group: Group, request: str, rank: int) -> bool:
+    return await eventually(lambda: group.was_sent(request)) and await confirm_paused(group, [rank])

@@ -1,0 +1,224 @@
+"""A scenario's handle on the engines: vLLM's public calls, each written to the history.
+
+A call that fails returns False. The checker judges whether it was allowed to.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rankstep.stress.history import Writer
+from rankstep.stress.vllm import model
+from rankstep.stress.vllm.layout import Layout
+from rankstep.stress.vllm.servers.in_process import InProcessServer
+from rankstep.stress.vllm.servers.server import Server
+
+_OUTCOMES = {"length": "complete", "abort": "aborted"}
+# Stock 0.29-0.32 rightly takes until the coordinator's next report: 5 s, polled each second.
+_DRAIN_SECONDS = 8
+# Shared by the scenarios of a cluster, whose engines may remember an earlier one's requests.
+_IDS = itertools.count(1)
+
+
+class Group:
+    def __init__(
+        self,
+        servers: Sequence[Server],
+        layout: Layout,
+        history_path: Path,
+        processes: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        self.servers = servers
+        self.layout = layout
+        self.dp = layout.dp
+        self.history_path = history_path
+        self.history = Writer(history_path)
+        self.open_requests: dict[str, asyncio.Task[None]] = {}
+        self._begun: set[str] = set()
+        self.versions = itertools.count(1)
+        # None over HTTP, where a scenario cannot look into the front end.
+        self.llm: Any = servers[0].llm if isinstance(servers[0], InProcessServer) else None
+        self._processes = processes
+        # Set to end the scenario after the cycle in hand.
+        self.stopping = False
+
+    async def pause(self, mode: str, *, clear_cache: bool = False, **how: Any) -> bool:
+        details = {"mode": mode, "clear_cache": clear_cache, **how}
+        return await self.call("pause_generation", lambda s: s.pause(mode, clear_cache), **details)
+
+    async def update(
+        self, version: int | None = None, method: str = "load_version", ballast: int = 0, **how: Any
+    ) -> bool:
+        number = version or next(self.versions)
+        args = [str(number), "-" * ballast] if ballast else [str(number)]
+        return await self.call(
+            "collective_rpc", lambda s: s.rpc(method, *args), version=number, **how
+        )
+
+    async def rpc(self, method: str, *args: str, timeout: float | None = None, **how: Any) -> bool:
+        return await self.call(method, lambda s: s.rpc(method, *args, timeout=timeout), **how)
+
+    async def resume(self, **how: Any) -> bool:
+        return await self.call("resume_generation", lambda s: s.resume(), **how)
+
+    async def sleep(self, mode: str = "abort", level: int = 1, **how: Any) -> bool:
+        return await self.call("sleep", lambda s: s.sleep(level, mode), mode=mode, **how)
+
+    async def wake_up(self, tag: str | None = None, **how: Any) -> bool:
+        return await self.call(
+            "wake_up", lambda s: s.wake_up([tag] if tag else None), tag=tag, **how
+        )
+
+    async def abort(self, request_id: str) -> bool:
+        return await self.call("abort", lambda s: s.abort(request_id), request=request_id)
+
+    async def wait_for_drain(self) -> None:
+        async def drain(_: Server) -> None:
+            waiting = asyncio.create_task(self.llm.wait_for_requests_to_drain(_DRAIN_SECONDS))
+            # This call has its own time limit, so its silence is not a hang.
+            while not await eventually(waiting.done):
+                self.history.record("waiting")
+            await waiting
+
+        if self.llm:
+            await self.call("wait_for_requests_to_drain", drain)
+
+    async def call(
+        self, name: str, action: Callable[[Server], Awaitable[Any]], **details: Any
+    ) -> bool:
+        """Call all servers at once, or only `server`. An error may contain `may_fail_with`."""
+        call_id = next(_IDS)
+        servers = [self.servers[details["server"]]] if "server" in details else self.servers
+        self.history.record("call", id=call_id, name=name, **details)
+        try:
+            await (asyncio.gather(*map(action, servers)) if servers[1:] else action(servers[0]))
+        except asyncio.CancelledError:
+            self.history.record("cancel", id=call_id)
+            raise
+        except Exception as error:
+            self.note_error(error)
+            self.history.record("return", id=call_id, error=repr(error))
+            return False
+        self.history.record("return", id=call_id)
+        return True
+
+    def submit(
+        self,
+        rank: int | None,
+        *,
+        topic: int = 0,
+        prompt_length: int = 20,
+        max_tokens: int = 8,
+        closing: bool = False,
+    ) -> str:
+        """Start a request, on `rank` or wherever vLLM's balancer puts it, and return its id."""
+        request_id = f"r{next(_IDS)}"
+        self.history.record(
+            "request",
+            id=request_id,
+            rank=rank,
+            topic=topic,
+            prompt_length=prompt_length,
+            max_tokens=max_tokens,
+            closing=closing,
+        )
+        [server] = [
+            s for s in self.servers if (topic % self.dp if rank is None else rank) in s.ranks
+        ]
+        chunks = server.generate(request_id, rank, self.prompt(topic, prompt_length), max_tokens)
+        self.open_requests[request_id] = asyncio.create_task(self._follow(request_id, chunks))
+        return request_id
+
+    def prompt(self, topic: int, length: int) -> str | list[int]:
+        return model.prompt(topic, length)
+
+    def note_error(self, error: Exception) -> None:
+        """Hears of each error of a call or a request, before the history does."""
+
+    async def drain(self) -> None:
+        while self.open_requests:
+            await asyncio.gather(*self.open_requests.values())
+
+    async def settle(self) -> None:
+        """Wait until no request is open and the front end has heard that the wave is over."""
+        await self.drain()
+        if self.llm:
+            await eventually(self.believed_idle)
+        else:
+            await self.silence()
+
+    async def silence(self) -> None:
+        """Wait until the workers have stopped stepping."""
+        size = -1
+        while size != (size := self.history_path.stat().st_size):
+            await asyncio.sleep(0.1)
+
+    def peers_of(self, rank: int) -> list[int]:
+        return [peer for peer in range(self.dp) if peer != rank]
+
+    def pids(self, role: str, rank: int | None = None) -> list[int]:
+        return [p["pid"] for p in self._processes if (p["role"], p.get("rank")) == (role, rank)]
+
+    def believed_idle(self) -> bool:
+        return not self.llm.engine_core.dp_engines_running()
+
+    def was_sent(self, request_id: str) -> bool:
+        # vLLM adds a suffix to the id, and notes it here as it sends the request.
+        sent = self.llm.engine_core.reqs_in_flight
+        return any(name.partition("-")[0] == request_id for name in sent)
+
+    def begun(self, request_id: str) -> bool:
+        """Whether it is open, and has had a token."""
+        return request_id in self._begun
+
+    def unanswered_calls(self) -> int:
+        return len(self.llm.engine_core.utility_results)
+
+    def ask(self, rank: int, method: str, *args: Any) -> asyncio.Future[Any]:
+        """Call one engine. It answers after every message that it was sent before."""
+        client = self.llm.engine_core
+        engine = client.core_engines[rank]
+        return asyncio.create_task(client._call_utility_async(method, *args, engine=engine))
+
+    def reached(self, race: str) -> None:
+        self.history.record("race", name=race)
+
+    def expect(self, condition: object, otherwise: str) -> None:
+        if not condition:
+            self.history.record("violation", message=otherwise)
+
+    async def _follow(self, request_id: str, chunks: Any) -> None:
+        tokens: list[int] = []
+        try:
+            async for new_tokens, reason in chunks:
+                tokens += new_tokens
+                self._begun.add(request_id)
+                if reason:
+                    outcome = _OUTCOMES.get(reason, f"finish reason {reason}")
+                    self.history.record("finish", id=request_id, outcome=outcome, tokens=tokens)
+        except Exception as error:
+            self.note_error(error)
+            # From 0.33 a paused engine turns requests away, with an error that says so.
+            outcome = "rejected" if "is paused" in str(error) else "failed"
+            cause = repr(error.__cause__ or error)
+            self.history.record(
+                "finish", id=request_id, outcome=outcome, tokens=tokens, error=cause
+            )
+        finally:
+            self._begun.discard(request_id)
+            del self.open_requests[request_id]
+
+
+async def eventually(condition: Callable[[], object], seconds: float = 2.0) -> bool:
+    """Whether `condition` comes true in time. The limit stays below that for a hang."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    while not condition():
+        if loop.time() > deadline:
+            return False
+        await asyncio.sleep(0.002)
+    return True

@@ -1,0 +1,92 @@
+"""A process is killed. The caller must get an error within 30 s."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import random
+import signal
+
+from rankstep.hazards import Change, Era
+from rankstep.stress.vllm.gates import delivery, new_latch
+from rankstep.stress.vllm.group import Group, eventually
+from rankstep.stress.vllm.scenarios.scenario import Scenario
+
+KILLED_DURING_PAUSE = "killed-during-pause"
+KILLED_WHILE_IDLE = "killed-while-idle"
+# With the silence that then counts as a hang, this makes 30 s.
+_PATIENCE_SECONDS = 24
+
+
+async def _kill(role: str, group: Group, rng: random.Random) -> None:
+    rank = rng.randrange(group.dp)
+    [victim, *_] = group.pids(role, None if role == "coordinator" else rank)
+    await group.settle()
+    # A rank that is kept busy does not read the pause, which so cannot end before the kill.
+    latch = new_latch()
+    busy = group.ask(rank, "collective_rpc", "hold_at_latch", None, (str(latch),))
+    busy.add_done_callback(lambda call: call.cancelled() or call.exception())
+    held = await eventually(latch.exists)
+    pause = asyncio.create_task(group.pause("keep", may_fail_with=""))
+    await delivery()
+    if held and not pause.done():
+        group.reached(KILLED_DURING_PAUSE)
+    os.kill(victim, signal.SIGKILL)
+    await delivery()
+    latch.unlink(missing_ok=True)
+    reader = group.llm.engine_core.resources.output_queue_task
+    for _ in range(_PATIENCE_SECONDS):
+        # Once the front end has stopped reading answers, patience cannot bring one.
+        if await eventually(lambda: pause.done() or reader.done(), 1):
+            break
+        group.history.record("waiting")
+    group.expect(not await pause, f"the pause succeeded although the {role} was dead")
+
+
+async def _kill_idle_node(group: Group, _: random.Random) -> None:
+    # Listing the scenarios must need no extra.
+    import psutil
+
+    await group.settle()
+    [engine] = group.pids("engine", 1)
+    for pid in (psutil.Process(engine).ppid(), engine):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    await delivery()
+    group.reached(KILLED_WHILE_IDLE)
+    request = group.open_requests[group.submit(1)]
+    for _second in range(_PATIENCE_SECONDS):
+        if await eventually(request.done, 1):
+            break
+        group.history.record("waiting")
+    await request
+
+
+def _scenario(name: str, role: str) -> Scenario:
+    return Scenario(
+        name=name,
+        summary=f"the {role} is killed during a pause, which must then fail within 30 s",
+        races=(KILLED_DURING_PAUSE,),
+        default_cycles=1,
+        cycle=functools.partial(_kill, role),
+        kills_group=True,
+    )
+
+
+DEATHS = (
+    _scenario("silent-death", "engine"),
+    _scenario("worker-death", "worker"),
+    _scenario("coordinator-death", "coordinator"),
+    Scenario(
+        name="idle-node-death",
+        summary="an idle headless node is killed; a request to its rank must fail within 30 s",
+        races=(KILLED_WHILE_IDLE,),
+        default_cycles=1,
+        cycle=_kill_idle_node,
+        topologies=("headless",),
+        era=Era(until=Change.NO_FIRST_REQ),
+        kills_group=True,
+    ),
+)

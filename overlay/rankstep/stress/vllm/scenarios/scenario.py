@@ -1,0 +1,66 @@
+"""What a scenario declares, and the loop that runs one."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from rankstep.hazards import Era
+from rankstep.stress.options import Options
+from rankstep.stress.vllm.group import Group
+from rankstep.stress.vllm.layout import IN_PROCESS, Layout
+
+Cycle = Callable[[Group, random.Random], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    summary: str
+    # Each must be reached at least once, or a clean run is inconclusive.
+    races: tuple[str, ...]
+    default_cycles: int
+    cycle: Cycle
+    # Those that it can run on. The first is its default.
+    topologies: tuple[str, ...] = IN_PROCESS
+    least_tp: int = 1
+    # The releases that promise what it checks.
+    era: Era | None = None
+    # Whether a run that names no scenario includes it, on a release that has its hazard.
+    by_default: bool = False
+    # Whether stock fails it only under async scheduling.
+    needs_async_scheduling: bool = False
+    # Whether it kills a process, after which the group does not serve.
+    kills_group: bool = False
+    # For one that draws its steps: makes the cycle that repeats given ones.
+    replay: Callable[[str], Cycle] | None = None
+
+    def layout(self, options: Options) -> Layout:
+        topology = options.topology or self.topologies[0]
+        return Layout(topology, options.dp, max(options.tp, self.least_tp), options.pp)
+
+    def planned_cycles(self, options: Options) -> int | None:
+        if self.kills_group:
+            return 1
+        return None if options.seconds else options.cycles or self.default_cycles
+
+    async def run(self, group: Group, options: Options) -> None:
+        cycle = self.replay(options.plan) if self.replay and options.plan else self.cycle
+        started = time.monotonic()
+        numbers = itertools.count(options.first_cycle)
+        for number in itertools.islice(numbers, self.planned_cycles(options)):
+            await cycle(group, random.Random(f"{options.seed}/{number}"))
+            group.history.record("cycle", number=number)
+            if group.stopping:
+                return
+            if options.seconds and time.monotonic() - started >= options.seconds:
+                break
+        if not self.kills_group:
+            await group.drain()
+            for rank in range(group.dp):
+                group.submit(rank, closing=True)
+            await group.settle()
+        group.history.record("end")

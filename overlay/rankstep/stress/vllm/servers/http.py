@@ -1,0 +1,116 @@
+"""A `vllm serve` whose control routes are on. Each call has a connection of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import aiohttp
+
+from rankstep.stress.vllm.servers.server import Chunk
+
+_CONNECT_SECONDS = 15
+_LONGEST_ERROR = 2000
+
+
+class HttpError(Exception):
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class HttpServer:
+    def __init__(
+        self, url: str, ranks: range, api_key: str = "", tls: ssl.SSLContext | bool = True
+    ) -> None:
+        self.url, self.ranks = url, ranks
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(force_close=True, limit=0, ssl=tls),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+        )
+        self._requests: dict[str, asyncio.Task[Any]] = {}
+
+    async def close(self) -> None:
+        for request in self._requests.values():
+            request.cancel()
+        await self._session.close()
+
+    async def wait_until_up(self) -> None:
+        while True:
+            try:
+                await self.send("GET", "/health")
+                return
+            except aiohttp.ClientConnectionError:
+                await asyncio.sleep(0.1)
+
+    async def pause(self, mode: str, clear_cache: bool) -> None:
+        await self.send("POST", "/pause", params={"mode": mode, "clear_cache": str(clear_cache)})
+
+    async def resume(self) -> None:
+        await self.send("POST", "/resume")
+
+    async def sleep(self, level: int, mode: str) -> None:
+        await self.send("POST", "/sleep", params={"level": level, "mode": mode})
+
+    async def wake_up(self, tags: list[str] | None) -> None:
+        await self.send("POST", "/wake_up", params=[("tags", tag) for tag in tags or ()])
+
+    async def is_paused(self) -> bool:
+        return bool((await self.send("GET", "/is_paused"))["is_paused"])
+
+    async def rpc(self, method: str, *args: str, timeout: float | None = None) -> Any:
+        body = {"method": method, "args": args, "timeout": timeout}
+        return (await self.send("POST", "/collective_rpc", json=body) or {}).get("results")
+
+    async def abort(self, request_id: str) -> None:
+        """As clients do: by hanging up."""
+        if request := self._requests.get(request_id):
+            request.cancel()
+
+    async def generate(
+        self, request_id: str, rank: int | None, prompt: str | list[int], max_tokens: int
+    ) -> AsyncIterator[Chunk]:
+        body = {
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "return_token_ids": True,
+        }
+        choice = rank is not None and len(self.ranks) > 1
+        headers = {"X-data-parallel-rank": str(self.ranks.index(rank or 0))} if choice else {}
+        request = self._requests[request_id] = asyncio.create_task(
+            self.send("POST", "/v1/completions", json=body, headers=headers)
+        )
+        await asyncio.wait([request])
+        del self._requests[request_id]
+        if request.cancelled():
+            yield [], "abort"
+        else:
+            [completion] = request.result()["choices"]
+            yield completion["token_ids"] or [], completion["finish_reason"]
+
+    async def send(self, verb: str, path: str, **content: Any) -> Any:
+        # A redirect could lead the key, or a pause, to another server.
+        request = self._session.request(verb, self.url + path, allow_redirects=False, **content)
+        async with request as response:
+            if response.status != 200:
+                text = (await response.text(errors="replace"))[:_LONGEST_ERROR]
+                raise HttpError(f"{path} answered {response.status}: {text}", response.status)
+            return await response.json(content_type=None)
+
+
+@contextlib.asynccontextmanager
+async def connected(
+    urls: Sequence[str], api_key: str, tls: ssl.SSLContext | bool
+) -> AsyncIterator[list[HttpServer]]:
+    """Their ranks are not known yet."""
+    servers = [HttpServer(url, range(0), api_key, tls) for url in urls]
+    try:
+        yield servers
+    finally:
+        await asyncio.gather(*(server.close() for server in servers))
