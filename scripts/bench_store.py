@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Simulate the traffic of pauses in a large group. Run it with a Python that has vLLM.
 
-The store is a real TCPStore, the coordinator is vLLM's, and the agenda, meetings and ballots are
-the overlay's. Each rank is a thread with its own connections, and a barrier is its collective.
+The store is a real TCPStore, the coordinator is vLLM's, and the agenda, meetings and early votes
+are the overlay's. Each rank is a thread with its own connections, and a barrier is its collective.
 Every rank announces the wave after each resume, which is the worst case.
 """
 
@@ -27,7 +27,7 @@ import psutil
 import torch.distributed
 
 from rankstep.engines.vllm.fixes.fast_pause import FAST_PAUSE, EarlyVote
-from rankstep.engines.vllm.fixes.turns.rank import Rank
+from rankstep.engines.vllm.fixes.turns.rank import EngineRank
 from rankstep.stress.vllm.cpu.environment import OFFLINE
 
 _HOST = "127.0.0.1"
@@ -58,7 +58,7 @@ class SimulatedRank:
         self.step_counter, self._wave, self._barrier = 0, 0, barrier
         self._idle_state_callbacks: list[Callable[[object], None]] = []
         self._rankstep_agreed = (FAST_PAUSE.name,)
-        self._turns, self._early_vote = Rank(self, print), EarlyVote(self)
+        self._turns, self._early_vote = EngineRank(self, print), EarlyVote(self)
         self._starts = zmq.Context.instance().socket(zmq.XSUB)
         self._reports = zmq.Context.instance().socket(zmq.PUSH)
         self._starts.connect(f"ipc://{folder}/starts")

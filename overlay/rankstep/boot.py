@@ -20,6 +20,8 @@ WATCHED = tuple(module for modules in ENGINES.values() for module in modules)
 
 
 class _NotifyingLoader:
+    """A module's real loader, which also reports when the module has run."""
+
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
 
@@ -36,6 +38,8 @@ class _NotifyingLoader:
 
 
 class _Finder:
+    """An import hook that gives the watched modules a notifying loader."""
+
     def __init__(self) -> None:
         # Other post-import hooks also ask every finder, so the question can come back here.
         self._asking: set[str] = set()

@@ -22,6 +22,8 @@ _MOST_LEVELS = 32
 
 
 class WrongField(TypeError):
+    """A stored value that does not fit its annotation, with the path to it."""
+
     def __init__(self, problem: str, *path: object) -> None:
         self.problem, self.path = problem, path
 

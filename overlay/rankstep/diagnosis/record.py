@@ -46,7 +46,7 @@ class State(str, Enum):
         return self in (State.DEAD, State.SPINNING, State.DEADLOCKED)
 
 
-class _Event(TypedDict):
+class _RecordedEvent(TypedDict):
     """What every event has. Each kind adds details of its own."""
 
     what: str
@@ -61,10 +61,12 @@ class View:
     detail: str
     moves: int
     steps: int
+    # Beats without a change of place.
     still: int
+    # Beats, and steps, since the last step that did real work.
     barren: int
     barren_steps: int
-    # Each engine has its own, which its `diagnose.py` declares as `Facts`.
+    # Each engine has its own, which its `Rules` declare.
     facts: dict[str, Any]
 
 
@@ -96,9 +98,9 @@ class Record:
     def parse(cls, data: dict[str, Any]) -> Record:
         """Raises WrongField. Fields that a later version adds are left out."""
         record = build(cls, data | {"life": Life.SILENT})
-        build(dict[str, list[_Event]], {"events": record.events})
+        build(dict[str, list[_RecordedEvent]], {"events": record.events})
         if record.engine in registry.ENGINES:
-            facts = registry.load(record.engine, "diagnose").Facts
+            facts = registry.load(record.engine, "diagnose").RULES.facts
             views = {"now": record.now, "stall": record.stall}
             kind: Any = GenericAlias(dict, (str, GenericAlias(dict, (str, facts))))
             build(kind, {name: {"facts": view.facts} for name, view in views.items() if view})

@@ -13,6 +13,8 @@ from rankstep.diagnosis.record import Finding, Record
 class Rules:
     """How to read one engine's records."""
 
+    # A TypedDict of the facts that the other rules read.
+    facts: type
     # For a group whose ranks all live.
     judge: Callable[[list[Record]], Finding]
     # Where a rank is, in words.

@@ -13,6 +13,8 @@ Method = Callable[..., Any]
 
 
 class Need(str, Enum):
+    """Whether the installed engine needs a fix, or why not."""
+
     NEEDED = "needed"
     FIXED_UPSTREAM = "fixed-upstream"
     PATCHED = "patched"
@@ -24,13 +26,15 @@ class Need(str, Enum):
 
 @dataclass(frozen=True)
 class Finding:
+    """A fix's need, with the reason for it."""
+
     need: Need
     reason: str
 
 
 @dataclass(frozen=True)
 class Wrap:
-    """`around` takes the upstream method and returns the one that stands in for it."""
+    """One wrapped method. `around` takes upstream's and returns the one that stands in for it."""
 
     owner: str
     method: str
@@ -41,6 +45,8 @@ class Wrap:
 
 @dataclass(frozen=True)
 class Fix:
+    """A set of wrappers with one purpose, and the conditions for applying them."""
+
     name: str
     summary: str
     module: str

@@ -17,6 +17,8 @@ __getattr__ = moved_from(__name__)
 
 
 class State(str, Enum):
+    """How far a fix has come in this process."""
+
     ARMED = "armed"  # Applies if this process imports the fix's module.
     ACTIVE = "active"
     LEFT_OUT = "left-out"
@@ -25,11 +27,15 @@ class State(str, Enum):
 
 @dataclass(frozen=True)
 class Entry:
+    """A fix's state, with the reason for it."""
+
     state: State
     reason: str
 
 
 class Ledger:
+    """The state of each of an engine's fixes in this process."""
+
     def __init__(self) -> None:
         self.mode: Mode | None = None
         self.entries: dict[str, Entry] = {}

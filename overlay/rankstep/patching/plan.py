@@ -12,6 +12,8 @@ from rankstep.patching.shapes import Source, UnreadableSource
 
 @dataclass(frozen=True)
 class Decision:
+    """Whether to apply one fix, and why."""
+
     fix: Fix
     need: Need
     apply: bool

@@ -25,6 +25,8 @@ _AS_IMPORTED: dict[type, dict[str, Any]] = {}
 
 @dataclass(frozen=True)
 class Rival:
+    """Another project's replacement of a method that a fix depends on."""
+
     owner: type
     method: str
     # The outermost first. The last is the one at fault.

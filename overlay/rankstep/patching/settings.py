@@ -16,6 +16,8 @@ from rankstep.patching.fix import Fix
 
 
 class Mode(str, Enum):
+    """The values of `RANKSTEP`."""
+
     ON = "on"
     OFF = "off"
     OBSERVE = "observe"
@@ -34,6 +36,8 @@ MAX_PEER_TIMEOUT = 24 * 3600
 
 @dataclass(frozen=True)
 class Settings:
+    """The variables that decide which fixes apply, parsed."""
+
     mode: Mode = Mode.ON
     skip: frozenset[str] = frozenset()
     peer_timeout: float = DEFAULT_PEER_TIMEOUT

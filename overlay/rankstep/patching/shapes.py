@@ -16,7 +16,7 @@ _WITHOUT_EFFECT = {"annotation", "returns", "type_comment", "type_params", "kind
 
 
 class UnreadableSource(Exception):
-    pass
+    """An engine's file that is missing or is not Python."""
 
 
 class Source:

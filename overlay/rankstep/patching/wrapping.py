@@ -11,7 +11,7 @@ from rankstep.patching.fix import Fix, Method
 
 
 class CannotWrap(Exception):
-    pass
+    """A method that is missing, or is not the one whose source was checked."""
 
 
 def apply_fix(fix: Fix, module: ModuleType, *, over_others: bool = False) -> None:

@@ -10,7 +10,7 @@ from rankstep.errors import UsageError
 
 
 class GitFailed(UsageError):
-    pass
+    """A git command that could not run, or that failed."""
 
 
 def git(folder: Path, *words: str | Path, stdin: str = "", **variables: str) -> str:

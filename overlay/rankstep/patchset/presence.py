@@ -19,6 +19,8 @@ def present_of(series: Series, package: Path) -> list[Patch]:
 
 
 class _Files:
+    """The texts of a package's files, each read once."""
+
     def __init__(self, package: Path) -> None:
         self._package = package
         self.text = functools.cache(self._read)

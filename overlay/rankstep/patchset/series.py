@@ -18,6 +18,8 @@ _HEADER = re.compile(r"^([A-Z][A-Za-z-]+): (.*)$", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Hunk:
+    """One stretch of a file, before and after a patch."""
+
     file: str
     before: str
     after: str
@@ -25,6 +27,8 @@ class Hunk:
 
 @dataclass(frozen=True)
 class Patch:
+    """One patch file, parsed."""
+
     path: Path
     subject: str
     description: str
@@ -45,6 +49,8 @@ class Patch:
 
 @dataclass(frozen=True)
 class Series:
+    """The patches for one release of a project, in order."""
+
     project: str
     base: str
     patches: tuple[Patch, ...]

@@ -30,6 +30,8 @@ _DRAFT = ".rankstep-draft"
 
 @dataclass(frozen=True)
 class Journal:
+    """The record of what an apply changes, from which it can be undone."""
+
     series: str
     # File -> its hash before, or None if it is new, and its hash after.
     files: dict[str, list[str | None]]
@@ -48,7 +50,7 @@ class Journal:
 
 
 class _CutShort(Refusal):
-    pass
+    """A tree that an interrupted apply or revert has left half-patched."""
 
 
 def read_journal(tree: Tree) -> Journal | None:

@@ -24,6 +24,8 @@ from rankstep.registry import PACKAGES
 
 @dataclass(frozen=True)
 class Tree:
+    """A checkout or an installation that can be patched."""
+
     # The folder that holds the package.
     root: Path
     project: str
@@ -98,10 +100,12 @@ class Tree:
 
 
 class Refusal(UsageError):
-    """The tree's state forbids it, as opposed to a bad argument or a missing tool."""
+    """A change that the tree's state forbids, as opposed to a bad argument or a missing tool."""
 
 
 class DoesNotApply(Refusal):
+    """A patch that does not fit the tree's files."""
+
     def __init__(self, series: Series, patch: Patch, tree: Tree, cause: Exception) -> None:
         super().__init__(f"{series.name} does not fit {tree.package}: {patch.name}: {cause}")
 

@@ -20,11 +20,11 @@ _LONGEST_HEADER = 80
 
 
 class UnreadableRecord(Exception):
-    pass
+    """A file that holds no whole record of a known format."""
 
 
 class RecordWriter:
-    """Plain writes, not a memory map, which a full disk would answer with SIGBUS."""
+    """An open record file. It is not mapped to memory, where a full disk would mean SIGBUS."""
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -24,12 +24,14 @@ from rankstep.recorder.record_file import SUFFIX, RecordWriter
 BEAT_SECONDS = 0.5
 STALL_BEATS = 4
 # After a control message, so that writing does not take the GIL from the call that it begins.
-_DEFERENCE_SECONDS = 0.02
+_WRITE_DELAY_SECONDS = 0.02
 _EVENTS = 64
 _STACK_BYTES = 24_000
 
 
 class Recorder:
+    """One rank's place, counts and last events, which a thread keeps on disk."""
+
     def __init__(
         self,
         folder: Path,
@@ -40,7 +42,7 @@ class Recorder:
         """`identity` has `engine`, `group`, `rank` and `size`. `read_facts` is told of a stall."""
         self.place, self.detail = "idle", ""
         # Each change of place; the steps that are over; those of them that served a purpose.
-        self.moves = self.steps = self.fruit = 0
+        self.moves = self.steps = self.useful_steps = 0
         self.events: deque[dict[str, Any]] = deque(maxlen=_EVENTS)
         self._read_facts, self._ledger = read_facts, ledger
         name = "{engine}-{group}-{rank}".format(**identity)
@@ -54,9 +56,9 @@ class Recorder:
             "process_start": (process.status_of(os.getpid()) or ("", ""))[1],
             "started": time.time(),
         }
-        self._beat = self._still = self._barren = 0
-        self._seen = self.moves, self.fruit
-        self._steps_at_fruit = 0
+        self._beat = self._still_beats = self._useless_beats = 0
+        self._seen = self.moves, self.useful_steps
+        self._last_useful_step = 0
         self._stall: dict[str, Any] | None = None
         self._stacks, self._ended = "", ""
         self._writer: RecordWriter | None = None
@@ -93,30 +95,30 @@ class Recorder:
                     say(f"cannot record to {self._path}, and goes on without: {error}")
                 self._complained = True
             if self._woken.wait(0 if last else due - time.monotonic()) and not self._ended:
-                time.sleep(_DEFERENCE_SECONDS)
+                time.sleep(_WRITE_DELAY_SECONDS)
 
     def _count_beat(self) -> None:
-        (moves, fruit), self._seen = self._seen, (self.moves, self.fruit)
+        (moves, useful), self._seen = self._seen, (self.moves, self.useful_steps)
         self._beat += 1
-        self._still = self._still + 1 if moves == self.moves else 0
-        self._barren = self._barren + 1 if fruit == self.fruit else 0
-        if not self._barren:
-            self._steps_at_fruit = self.steps
-        if self._still == STALL_BEATS and self.place != "idle":
+        self._still_beats = self._still_beats + 1 if moves == self.moves else 0
+        self._useless_beats = self._useless_beats + 1 if useful == self.useful_steps else 0
+        if not self._useless_beats:
+            self._last_useful_step = self.steps
+        if self._still_beats == STALL_BEATS and self.place != "idle":
             self._stacks = _dump_stacks()
         elif self._stall and self._stall["steps"] != self.steps:
             self._stall, self._stacks = None, ""
 
     def _record(self) -> dict[str, Any]:
-        stalled = self._still >= STALL_BEATS
+        stalled = self._still_beats >= STALL_BEATS
         view = {
             "place": self.place,
             "detail": self.detail,
             "moves": self.moves,
             "steps": self.steps,
-            "still": self._still if self._seen[0] == self.moves else 0,
-            "barren": self._barren,
-            "barren_steps": self.steps - self._steps_at_fruit,
+            "still": self._still_beats if self._seen[0] == self.moves else 0,
+            "barren": self._useless_beats,
+            "barren_steps": self.steps - self._last_useful_step,
             "facts": self._read_facts(stalled),
         }
         # Kept for afterwards: the timeout that ends a hang also moves the rank out of its place.

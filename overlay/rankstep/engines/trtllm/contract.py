@@ -60,7 +60,11 @@ _STRATEGIES = {"BROADCAST", "INDEPENDENT", "MERGE", "PARALLEL"}
 
 def judge_tuner(source: Source) -> Finding:
     strategies = f"{TUNER_FILE}:DistributedTuningStrategy"
-    if source.defines(TUNER) and not source.defines(strategies) and not _talkers(source, set()):
+    if (
+        source.defines(TUNER)
+        and not source.defines(strategies)
+        and not _communicating(source, set())
+    ):
         return Finding(Need.NOT_APPLICABLE, "each rank of this autotuner tunes alone")
     odd = [
         f"{function} is missing or has other parameters"
@@ -72,7 +76,9 @@ def judge_tuner(source: Source) -> Finding:
     steps = ".*?".join(map(re.escape, _STEPS_IN_ORDER))
     if not re.search(steps, source.code_of(f"{TUNER}.choose_one"), re.DOTALL):
         odd.append("AutoTuner.choose_one takes other steps")
-    odd += [f"AutoTuner.{name} communicates" for name in _talkers(source, _KNOWN_TO_COMMUNICATE)]
+    odd += [
+        f"AutoTuner.{name} communicates" for name in _communicating(source, _KNOWN_TO_COMMUNICATE)
+    ]
     if odd:
         return Finding(Need.UNKNOWN, f"unknown code: {'; '.join(odd[:3])}")
     return Finding(Need.NEEDED, "its autotuner has the known steps")
@@ -119,13 +125,13 @@ def _begins_with(parameters: list[str] | None, first: list[str]) -> bool:
     return parameters is not None and parameters[1 : len(first) + 1] == first
 
 
-def _talkers(source: Source, known: set[str]) -> list[str]:
+def _communicating(source: Source, known: set[str]) -> list[str]:
     """The methods that use the communicator and that `choose_one` reaches past `known` ones."""
-    reached, talkers = ["choose_one"], []
+    reached, found = ["choose_one"], []
     for name in reached:
         code = source.code_of(f"{TUNER}.{name}")
         if re.search(r"self\._dist\.|torch\.distributed\.|\bmpi_(comm|barrier|allgather)", code):
-            talkers.append(name)
+            found.append(name)
         called = set(re.findall(r"self\.(\w+)", code)) - known - set(reached)
         reached += sorted(called)
-    return talkers
+    return found

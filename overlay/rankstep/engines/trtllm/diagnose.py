@@ -16,7 +16,7 @@ _PLACES = {
 _Tally = dict[str, Any]
 
 
-class Facts(TypedDict, total=False):
+class _TunerFacts(TypedDict, total=False):
     """What a verdict rests on. A record may have more."""
 
     stage: int
@@ -50,21 +50,21 @@ def _judge_stage(records: list[Record]) -> Finding:
     still = min(record.now.still for record in records)
     if still < 2:
         return Finding(State.RUNNING, "the ranks are tuning")
-    crowds: dict[tuple[str, bool], list[int]] = defaultdict(list)
+    alike: dict[tuple[str, bool], list[int]] = defaultdict(list)
     for record in records:
-        crowds[describe(record), bool(record.fact("blocked_in"))].append(record.rank)
+        alike[describe(record), bool(record.fact("blocked_in"))].append(record.rank)
     summary = "; ".join(
         f"{say_of(ranks, *(('waits', 'wait') if blocked else ('works', 'work')))} in {place}"
-        for (place, blocked), ranks in list(crowds.items())[:6]
+        for (place, blocked), ranks in list(alike.items())[:6]
     )
     waits = [
         f"{say_of(ranks, 'waits', 'wait')} for {name_ranks({r.rank for r in records} - set(ranks))}"
-        for (_, blocked), ranks in crowds.items()
-        if blocked and len(crowds) > 1
+        for (_, blocked), ranks in alike.items()
+        if blocked and len(alike) > 1
     ]
-    if still >= PATIENT_BEATS and all(blocked for _, blocked in crowds):
+    if still >= PATIENT_BEATS and all(blocked for _, blocked in alike):
         hazard = _name_hazard(records)
-        if len(crowds) > 1 or (hazard or "").startswith("merge-"):
+        if len(alike) > 1 or (hazard or "").startswith("merge-"):
             return Finding(State.DEADLOCKED, summary, hazard, waits)
     return Finding(State.SLOW, summary, None, waits)
 
@@ -127,4 +127,4 @@ def _differ(tallies: list[_Tally], name: str) -> bool:
     return len({str(tally.get(name)) for tally in tallies}) > 1
 
 
-RULES = Rules(judge, describe)
+RULES = Rules(_TunerFacts, judge, describe)

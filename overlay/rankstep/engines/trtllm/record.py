@@ -32,6 +32,8 @@ _Context = Callable[..., contextlib.AbstractContextManager[Any]]
 
 
 class _Watcher:
+    """The recorder of this process's tuning, with a tally for each recent op."""
+
     def __init__(self, folder: Path, mapping: Any) -> None:
         self.ops: dict[str, dict[str, Any]] = {}
         self.open_ops: list[str] = []

@@ -31,7 +31,7 @@ _PLACES = {
 _SPINNING_STEPS = 64
 
 
-class Facts(TypedDict, total=False):
+class _EngineFacts(TypedDict, total=False):
     """What a verdict rests on. A record may have more."""
 
     rpcs: int
@@ -46,6 +46,8 @@ class Facts(TypedDict, total=False):
 
 
 class _Position(NamedTuple):
+    """Where a rank is, and how many forwards and RPCs it has entered."""
+
     place: str
     forwards: int
     rpcs: int
@@ -84,34 +86,34 @@ def _spins(record: Record) -> bool:
 
 def _judge_standstill(records: list[Record], still: int) -> Finding:
     # Ranks in one position are judged once, so that a thousand cost no more than two.
-    crowds: dict[_Position, list[Record]] = defaultdict(list)
+    alike: dict[_Position, list[Record]] = defaultdict(list)
     for record in records:
         entering = record.now.place in ("forward", "dummy")
         rpcs = record.fact("rpcs") or 0
-        crowds[_Position(record.now.place, record.now.steps + entering, rpcs)].append(record)
-    awaited = {own: [other for other in crowds if _waits(own, other)] for own in crowds}
-    ranks = {position: [record.rank for record in crowd] for position, crowd in crowds.items()}
+        alike[_Position(record.now.place, record.now.steps + entering, rpcs)].append(record)
+    awaited = {own: [other for other in alike if _waits(own, other)] for own in alike}
+    ranks = {position: [record.rank for record in same] for position, same in alike.items()}
     waits = [
         say_of(ranks[own], "waits for ", "wait for ")
         + name_ranks(rank for other in others for rank in ranks[other])
         for own, others in awaited.items()
         if others
     ]
-    order = sorted(crowds, key=lambda position: position.place == "idle")
+    order = sorted(alike, key=lambda position: position.place == "idle")
     summary = ", ".join(
         say_of(ranks[position], "is idle", "are idle")
         if position.place == "idle"
-        else f"{say_of(ranks[position], 'waits', 'wait')} in {describe(crowds[position][0])}"
+        else f"{say_of(ranks[position], 'waits', 'wait')} in {describe(alike[position][0])}"
         for position in order[:6]
     )
     in_cycle = any(own in awaited[other] for own in awaited for other in awaited[own])
     # An RPC that an idle peer has not been sent may well be a local one.
-    unwoken = [
-        min(record.now.still for record in crowds[own])
+    waits_for_idle = [
+        min(record.now.still for record in alike[own])
         for own, others in awaited.items()
         if own.place != "rpc" and any(other.place == "idle" for other in others)
     ]
-    if still >= CYCLE_BEATS and (in_cycle or max(unwoken, default=0) >= PATIENT_BEATS):
+    if still >= CYCLE_BEATS and (in_cycle or max(waits_for_idle, default=0) >= PATIENT_BEATS):
         return Finding(State.DEADLOCKED, summary, name_deadlock(records), waits)
     return Finding(State.SLOW, summary, None, waits)
 
@@ -146,4 +148,4 @@ def _as_recorded(names: tuple[str, ...]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-RULES = Rules(judge, describe, _hazard_after_death, _as_recorded)
+RULES = Rules(_EngineFacts, judge, describe, _hazard_after_death, _as_recorded)

@@ -52,7 +52,7 @@ def install(module: ModuleType, folder: Path) -> None:
 
 
 class Watcher:
-    """Wraps the methods of one live engine, which also covers subclasses and Ray's copies."""
+    """The recorder's wrappers. They are on the instance, to cover subclasses and Ray's copies."""
 
     def __init__(self, engine: Any, folder: Path) -> None:
         self._engine = engine
@@ -93,7 +93,7 @@ class Watcher:
             recorder.place = "forward"
             recorder.moves += 1
             if executed := method(*args, **kwargs):
-                recorder.fruit += 1
+                recorder.useful_steps += 1
                 recorder.steps += not has_waves
             return executed
 
@@ -106,7 +106,7 @@ class Watcher:
             recorder.place = "vote"
             recorder.steps += 1
             if not (goes_on := method(*args, **kwargs)):
-                recorder.fruit += 1
+                recorder.useful_steps += 1
                 recorder.note("wave ends")
             return goes_on
 

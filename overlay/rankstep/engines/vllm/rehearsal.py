@@ -29,6 +29,8 @@ _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as r; r.a
 
 @dataclass(frozen=True)
 class Rehearsal:
+    """What the installed plugins would do to the fixes."""
+
     names: list[str] = field(default_factory=list)
     # By fix: why an engine would leave it out, and why it might.
     lost: dict[str, str] = field(default_factory=dict)

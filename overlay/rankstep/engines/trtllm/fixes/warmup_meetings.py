@@ -28,7 +28,7 @@ def _between_meetings(run_autotuner_warmup: Method) -> Method:
         stage.begin_warm_up()
         stage.deferring = LEDGER.is_active("deferred-sync")
         try:
-            with stage.peers.trail.at("the warm-up"):
+            with stage.peers.progress.at("the warm-up"):
                 stage.peers.meet("the start of the warm-up")
                 result = run_autotuner_warmup(self, *args, **kwargs)
                 stage.peers.meet("the end of the warm-up")

@@ -25,23 +25,25 @@ _TICKS_PER_LIMIT = 16
 
 
 class _Status(NamedTuple):
+    """What a watchdog tells its peers about a rank that stands still."""
+
     place: str
     awaited: list[int]
     failures: dict[str, str]
 
 
 def _watch(peers: Peers, limit: float) -> None:
-    trail, moves, ticks, report_at = peers.trail, -1, 0, _TICKS_PER_LIMIT
+    progress, moves, ticks, report_at = peers.progress, -1, 0, _TICKS_PER_LIMIT
     while True:
         # Counted, not read from a clock, so that a suspended job is not taken for a stuck one.
         time.sleep(limit / _TICKS_PER_LIMIT)
         ticks += 1
-        if trail.moves != moves or not trail.places:
-            moves, ticks, report_at = trail.moves, 0, _TICKS_PER_LIMIT
+        if progress.moves != moves or not progress.places:
+            moves, ticks, report_at = progress.moves, 0, _TICKS_PER_LIMIT
         # Until then this thread keeps out of MPI, which could disturb a CUDA graph's capture.
         if ticks < _TICKS_PER_LIMIT // 2:
             continue
-        own = _Status(str(trail), trail.awaited, dict(trail.failures))
+        own = _Status(str(progress), progress.awaited, dict(progress.failures))
         if peers.any_thread:
             peers.post_status(own)
             peers.poll()
@@ -97,7 +99,7 @@ def _mark_profile(profile_runners: Method) -> Method:
     ) -> Any:
         stage = stage_of(self, self._dist, call_roll=False)
         place = f"op {custom_op}, profile {profile.get_opt_shapes()}"
-        with stage.peers.trail.at(place) if stage else contextlib.nullcontext():
+        with stage.peers.progress.at(place) if stage else contextlib.nullcontext():
             return profile_runners(
                 self, custom_op, runners, input_tensors, profile, *args, **kwargs
             )
@@ -112,13 +114,13 @@ def _mark_tactic(profile_single_kernel: Method) -> Method:
         stage = stage_of(self, self._dist, call_roll=False)
         if stage is None:
             return profile_single_kernel(self, runner, inputs, tactic, tuning_config, **kwargs)
-        trail = stage.peers.trail
-        with trail.at(f"tactic {tactic}"):
+        progress = stage.peers.progress
+        with progress.at(f"tactic {tactic}"):
             try:
                 return profile_single_kernel(self, runner, inputs, tactic, tuning_config, **kwargs)
             except Exception as error:
                 if tuning_config.distributed_tuning_strategy.name == "MERGE":
-                    trail.failures[str(trail)] = repr(error)[:200]
+                    progress.failures[str(progress)] = repr(error)[:200]
                 raise
 
     return wrapper

@@ -66,7 +66,7 @@ def _settle_after(init: Method) -> Method:
             if _overrules(self):
                 say(describe_overruling(self._rankstep_overruled))
         # On the instance, where no other project's patch of the class can hide it.
-        self.collective_rpc = _vouch_for_workers(self.collective_rpc)
+        self.collective_rpc = _add_outcome_for_workers(self.collective_rpc)
         self._handle_client_request = _answer_roll_call(self, self._handle_client_request)
 
     return wrapper
@@ -146,7 +146,7 @@ def _answer_roll_call(engine: Any, handle_client_request: Method) -> Method:
     return wrapper
 
 
-def _vouch_for_workers(collective_rpc: Method) -> Method:
+def _add_outcome_for_workers(collective_rpc: Method) -> Method:
     """Over HTTP, `stress` can question only workers, which do not know what was agreed."""
 
     @functools.wraps(collective_rpc)

@@ -14,7 +14,7 @@ from typing import Any
 
 from rankstep.engines.vllm.eras import CLIENT, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
-from rankstep.engines.vllm.fixes.engine_state import LOOP_FUNCTIONS
+from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

@@ -41,6 +41,8 @@ SUPERSEDED = {
 
 @dataclass(frozen=True)
 class Outcome:
+    """Which fixes and which rival patches give way."""
+
     # Why each fix that cannot run is left out.
     lost: dict[str, str]
     overruled: list[Rival]

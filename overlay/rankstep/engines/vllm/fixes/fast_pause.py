@@ -13,9 +13,13 @@ from typing import Any
 from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
 from rankstep.engines.vllm.fixes.announce import ANNOUNCE
-from rankstep.engines.vllm.fixes.engine_state import LOOP_FUNCTIONS
-from rankstep.engines.vllm.fixes.turns.ballot import Ballot
-from rankstep.engines.vllm.fixes.turns.linger import BUSY_SECONDS, IDLE_SECONDS, STEPS_WITH_A_WAIT
+from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS
+from rankstep.engines.vllm.fixes.turns.brief_wait import (
+    BUSY_SECONDS,
+    IDLE_SECONDS,
+    STEPS_WITH_A_WAIT,
+)
+from rankstep.engines.vllm.fixes.turns.vote_choice import VoteChoice
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -28,13 +32,15 @@ _FIXED_INTERVAL = 32
 
 
 class EarlyVote:
+    """One rank's part in ending a wave before its next regular vote."""
+
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         # Over all waves. The regular votes keep it equal on all ranks.
         self._step = 0
         self._posts_in_a_row = 0
-        self._ballot: Ballot | None = None
-        self._to_clear: list[Ballot] = []
+        self._choice: VoteChoice | None = None
+        self._to_clear: list[VoteChoice] = []
 
     def skips_dummy_batch(self) -> bool:
         engine = self._engine
@@ -43,22 +49,22 @@ class EarlyVote:
         pauses_idle = not engine.step_counter and getattr(engine, "pending_pause", False)
         grace = IDLE_SECONDS if pauses_idle else BUSY_SECONDS
         grace *= self._posts_in_a_row < STEPS_WITH_A_WAIT
-        self._ballot = Ballot(engine.dp_store, engine.dp_group.size(), self._step, grace)
-        if self._ballot.opened_here:
-            self._to_clear.append(self._ballot)
-        return self._ballot.skips_forward
+        self._choice = VoteChoice(engine.dp_store, engine.dp_group.size(), self._step, grace)
+        if self._choice.opened_here:
+            self._to_clear.append(self._choice)
+        return self._choice.skips_forward
 
     def end_step(self, upstream: Callable[[], bool]) -> bool:
-        engine, ballot, self._ballot = self._engine, self._ballot, None
+        engine, choice, self._choice = self._engine, self._choice, None
         self._step += 1
-        if early := ballot is not None and ballot.votes():
+        if early := choice is not None and choice.votes():
             # Upstream adds one, and votes at any multiple of its interval.
             steps, engine.step_counter = engine.step_counter, -1
             goes_on = upstream()
             engine.step_counter = steps + 1
         else:
             goes_on = upstream()
-        self._posts_in_a_row = self._posts_in_a_row + 1 if goes_on and ballot else 0
+        self._posts_in_a_row = self._posts_in_a_row + 1 if goes_on and choice else 0
         if self._to_clear and (early or not goes_on or self._has_just_voted()):
             spent, self._to_clear = self._to_clear, []
             if goes_on:
@@ -73,9 +79,9 @@ class EarlyVote:
         return bool(self._engine.step_counter % interval == 0)
 
 
-def _clear(ballots: list[Ballot]) -> None:
-    for ballot in ballots:
-        ballot.clear()
+def _clear(choices: list[VoteChoice]) -> None:
+    for choice in choices:
+        choice.clear()
 
 
 def _early_vote_of(engine: Any) -> EarlyVote | None:

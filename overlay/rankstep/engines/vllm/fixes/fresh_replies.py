@@ -22,8 +22,8 @@ from rankstep.patching.fix import Fix, Method, Wrap
 _RELIED_ON = ("v1/executor/multiproc_executor.py:MultiprocExecutor.collective_rpc",)
 
 
-class _Round:
-    """Reads one reply from every queue at once. A reader outlasts the call, and drops its reply."""
+class _ReplyRound:
+    """The replies to one RPC, read from all queues at once. A late one is read and dropped."""
 
     def __init__(self, queues: list[Any]) -> None:
         self._queues = queues
@@ -48,11 +48,15 @@ class _Round:
         if not self._replies:
             return self._queues
         pairs = zip(self._queues, self._replies, strict=True)
-        return [_bare(queue) if reply.done() else _Behind(queue, reply) for queue, reply in pairs]
+        return [
+            _bare(queue) if reply.done() else _QueueBehind(queue, reply) for queue, reply in pairs
+        ]
 
 
-class _InRound:
-    def __init__(self, this_round: _Round, index: int, queue: Any) -> None:
+class _QueueInRound:
+    """A worker's queue during one RPC, whose reply comes from the round."""
+
+    def __init__(self, this_round: _ReplyRound, index: int, queue: Any) -> None:
         self._round, self._index, self._queue = this_round, index, queue
 
     def __getattr__(self, name: str) -> Any:
@@ -63,7 +67,7 @@ class _InRound:
         return self._round.reply_of(self._index, timeout, options)
 
 
-class _Behind:
+class _QueueBehind:
     """A queue that still owes the reply to an earlier call."""
 
     def __init__(self, queue: Any, owed: Future[Any]) -> None:
@@ -86,7 +90,7 @@ class _Behind:
 
 
 def _bare(queue: Any) -> Any:
-    return _bare(queue.queue) if isinstance(queue, _Behind) else queue
+    return _bare(queue.queue) if isinstance(queue, _QueueBehind) else queue
 
 
 def _read_in_thread(queue: Any, options: dict[str, Any]) -> Future[Any]:
@@ -111,9 +115,9 @@ def _guard(executor: Any) -> None:
         is_step = len(args) > 2 or not kwargs.keys() <= {"args", "kwargs"}
         if is_step or (len(queues) == 1 and timeout is None):
             return collective_rpc(method, timeout, *args, **kwargs)
-        this_round = _Round(queues)
+        this_round = _ReplyRound(queues)
         stand_ins = executor.response_mqs = [
-            _InRound(this_round, *each) for each in enumerate(queues)
+            _QueueInRound(this_round, *each) for each in enumerate(queues)
         ]
         try:
             return collective_rpc(method, timeout, *args, **kwargs)

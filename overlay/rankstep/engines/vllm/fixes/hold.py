@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from rankstep.engines.vllm.eras import ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import by_agreement
-from rankstep.engines.vllm.fixes.engine_state import LOOP_FUNCTIONS
+from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from rankstep.engines.vllm.eras import needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
-from rankstep.engines.vllm.fixes.engine_state import LOOP_FUNCTIONS, thaws
+from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS, runs_kept_requests
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -20,7 +20,9 @@ from rankstep.patching.fix import Fix, Method, Wrap
 def _notice_repeat(pause_scheduler: Method) -> Method:
     def wrapper(self: Any, mode: str = "abort", *args: Any, **kwargs: Any) -> Any:
         voted = self.ignore_start_dp_wave and not self.pending_pause
-        self._rankstep_repeat = voted and not thaws(self, mode) and agreed(self, LOCAL_REPEAT.name)
+        self._rankstep_repeat = (
+            voted and not runs_kept_requests(self, mode) and agreed(self, LOCAL_REPEAT.name)
+        )
         try:
             return pause_scheduler(self, mode, *args, **kwargs)
         finally:

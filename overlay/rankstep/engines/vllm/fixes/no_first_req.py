@@ -17,7 +17,7 @@ from typing import Any
 
 from rankstep.engines.vllm.eras import CLIENT_MODULE
 from rankstep.engines.vllm.fixes.announce import ANNOUNCE, WAVE_OVERDUE
-from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL, Roll, after_roll_call, roll_of
+from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL, RollCall, after_roll_call, roll_of
 from rankstep.engines.vllm.fixes.turns.messages import Kind, kind_of
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -26,9 +26,9 @@ _OVERDUE_SECONDS = 1.0
 
 
 class _FirstReqFilter:
-    """Stands in for the client's socket, which also carries elastic EP's messages."""
+    """The client's socket without FIRST_REQ. Elastic EP's messages still pass."""
 
-    def __init__(self, client: Any, roll: Roll) -> None:
+    def __init__(self, client: Any, roll: RollCall) -> None:
         self._socket = client.first_req_send_socket
         self._client: Any = weakref.proxy(client)
         self._roll = roll

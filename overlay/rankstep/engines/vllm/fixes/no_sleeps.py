@@ -47,7 +47,7 @@ async def _until_outputs_are_delivered(llm: Any, _: float) -> None:
 
 
 class _WakeDrains:
-    """Sees the client's `engines_running` being set. Without `__get__`, reads are as before."""
+    """A setter for the client's `engines_running`. Without `__get__`, reads are as before."""
 
     def __set__(self, client: Any, running: bool) -> None:
         vars(client)["engines_running"] = running
@@ -68,7 +68,9 @@ async def _until_engines_are_idle(llm: Any, seconds: float) -> None:
         drains.remove(idle)
 
 
-class _Asyncio:
+class _PrivateAsyncio:
+    """The `asyncio` module with another `sleep`."""
+
     def __init__(self, llm: Any, wait: _Wait) -> None:
         self.sleep = types.MethodType(wait, llm)
 
@@ -83,7 +85,7 @@ def _instead_of_sleeping(wait: _Wait) -> Callable[[Method], Method]:
             if not roll or NO_SLEEPS.name not in roll.in_force or hasattr(method, "__wrapped__"):
                 return await method(self, *args, **kwargs)
             # Upstream's own code, with a private `asyncio`, so that no other sleep is touched.
-            names = method.__globals__ | {"asyncio": _Asyncio(self, wait)}
+            names = method.__globals__ | {"asyncio": _PrivateAsyncio(self, wait)}
             rebound = types.FunctionType(
                 method.__code__, names, None, method.__defaults__, method.__closure__
             )

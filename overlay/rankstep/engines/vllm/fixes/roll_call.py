@@ -28,7 +28,9 @@ def after_roll_call(fix: Fix) -> Fix:
     return fix
 
 
-class Roll:
+class RollCall:
+    """A front end's first call to its engines, and the fixes that it confirmed."""
+
     def __init__(self, client: Any) -> None:
         self.in_force: frozenset[str] = frozenset()
         # A cycle would put off the finalizer that stops the engines when the client is dropped.
@@ -80,9 +82,9 @@ class Roll:
         LEDGER.settle(f"front end {self._client.client_index}", confirmed)
 
 
-def roll_of(client: Any) -> Roll | None:
+def roll_of(client: Any) -> RollCall | None:
     """None for a client that stays stock."""
-    roll: Roll | None = getattr(client, "_rankstep_roll", None)
+    roll: RollCall | None = getattr(client, "_rankstep_roll", None)
     return roll
 
 
@@ -96,7 +98,7 @@ def _start_after(init: Method) -> Method:
             LEDGER.leave_out(active, f"{feature} is on")
         else:
             LEDGER.leave_out_each(weigh_rivals((ROLL_CALL, *_CLIENT_FIXES), type(self)).lost)
-            self._rankstep_roll = Roll(self)
+            self._rankstep_roll = RollCall(self)
             self._rankstep_roll.start()
 
     return wrapper

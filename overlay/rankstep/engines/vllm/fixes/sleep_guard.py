@@ -13,7 +13,7 @@ from typing import Any
 
 from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
-from rankstep.engines.vllm.fixes.engine_state import (
+from rankstep.engines.vllm.fixes.queries import (
     LOOP_FUNCTIONS,
     awaits_restore,
     is_asleep,

@@ -27,6 +27,8 @@ def best_of(tables: Iterable[dict[Any, Entry]], *, first_decides: bool = False) 
 
 
 class _OpenCalls(threading.local):
+    """The calls of `choose_one` that a thread is in, the outermost first."""
+
     def __init__(self) -> None:
         # None stands for a call that is left to upstream.
         self.stack: list[Call | None] = []
@@ -71,6 +73,8 @@ def first_lookup_missing(tuner: Any) -> Iterator[None]:
 
 
 class Call:
+    """One call of `choose_one` that the ranks tune together."""
+
     def __init__(
         self,
         tuner: Any,

@@ -17,9 +17,9 @@ _Table = dict[tuple[Any, int], Entry]
 
 def choose_in_lockstep(peers: Peers, call: Call) -> Any:
     subject, hit = f"op {call.op}", call.hit
-    ballots = peers.meet(subject, (hit, _table(call, [call.looked_up])), optional=hit)
-    if all(its_hit for its_hit, _ in ballots.values()):
-        _adopt(call, [call.looked_up], (table for _, table in ballots.values()))
+    reports = peers.meet(subject, (hit, _table(call, [call.looked_up])), optional=hit)
+    if all(its_hit for its_hit, _ in reports.values()):
+        _adopt(call, [call.looked_up], (table for _, table in reports.values()))
         return call.answer()
     # Upstream would do this next, and it changes what is lacking.
     call.tuner.cache_pp_recv()
@@ -39,7 +39,7 @@ def choose_in_lockstep(peers: Peers, call: Call) -> Any:
         _adopt(call, call.profiles, tables.values())
 
     call.in_place_of_sync = exchange
-    peers.trail.failures.clear()
+    peers.progress.failures.clear()
     return call.tune()
 
 

@@ -19,7 +19,7 @@ _FIRST_TAG = 30_500
 
 
 class Mailbox(Protocol):
-    """What one rank sends to another arrives in order."""
+    """A channel to the other ranks. What one rank sends to another arrives in order."""
 
     any_thread: bool
 
@@ -31,6 +31,8 @@ class Mailbox(Protocol):
 
 
 class MpiMailbox:
+    """A mailbox on MPI's point-to-point messages."""
+
     def __init__(self, communicator: Any, group_size: int) -> None:
         self._mpi = sys.modules["mpi4py.MPI"]
         self._communicator = communicator
@@ -62,6 +64,8 @@ class MpiMailbox:
 
 
 class StoreMailbox:
+    """A mailbox in torch's store, with one key for each message."""
+
     any_thread = True
 
     def __init__(self, store: Any, rank: int, group_size: int) -> None:

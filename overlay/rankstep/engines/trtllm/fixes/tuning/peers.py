@@ -12,11 +12,11 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 from rankstep.engines.trtllm.fixes.tuning.mailbox import Mailbox
-from rankstep.engines.trtllm.fixes.tuning.trail import Trail
+from rankstep.engines.trtllm.fixes.tuning.progress import Progress
 
 _FAILED = "failed"
 _STATUS = "status"
-_RESTLESS_SECONDS = 0.005
+_NO_NAP_SECONDS = 0.005
 _LONGEST_NAP = 0.002
 
 
@@ -29,10 +29,12 @@ def name_ranks(ranks: Collection[int]) -> str:
 
 
 class Peers:
+    """One rank's link to the other ranks of its stage."""
+
     def __init__(self, mailbox: Mailbox, rank: int, ranks: range) -> None:
         self.rank, self.ranks = rank, ranks
         self.others = [other for other in ranks if other != rank]
-        self.trail = Trail()
+        self.progress = Progress()
         self.any_thread = mailbox.any_thread
         # What each rank's watchdog said last, and when that arrived.
         self.statuses: dict[int, tuple[float, Any]] = {}
@@ -107,7 +109,7 @@ class Peers:
             while True:
                 self.poll()
                 heard = self.heard(tag)
-                missing = self.trail.awaited = [rank for rank in ranks if rank not in heard]
+                missing = self.progress.awaited = [rank for rank in ranks if rank not in heard]
                 seconds = time.monotonic() - started
                 if not missing or give_up(missing, seconds):
                     return self.close(tag)
@@ -115,12 +117,12 @@ class Peers:
                     if rank in missing:
                         raise RanksDiverged(f"rank {rank} left the warm-up with {error}")
                 # A nap costs more than a short wait does, and later at most 1% of the wait.
-                if seconds > _RESTLESS_SECONDS:
+                if seconds > _NO_NAP_SECONDS:
                     time.sleep(min(seconds / 100, _LONGEST_NAP))
                 else:
                     os.sched_yield()
         finally:
-            self.trail.awaited = []
+            self.progress.awaited = []
 
     def confirm(self, tag: Hashable, ranks: Collection[int]) -> None:
         """Stay until `ranks` have this rank's post. MPI moves data only inside MPI calls."""
@@ -137,7 +139,7 @@ class Peers:
         """
         while True:
             tag = ("meeting", next(self._meetings))
-            with self.trail.at(f"the meeting for {subject}"):
+            with self.progress.at(f"the meeting for {subject}"):
                 self.post(tag, (subject, optional, payload), waits=True)
                 posts = self.wait(tag, self.others)
                 self.confirm(tag, self.others)

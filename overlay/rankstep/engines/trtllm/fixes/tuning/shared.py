@@ -1,7 +1,7 @@
 """The vote for PARALLEL and BROADCAST ops. Their runners are local, so tuning alone is safe.
 
-Every rank posts a ballot, but only one that missed waits, and not for long: its peers may never
-make this call, and be in a collective of the model that waits for it.
+Every rank reports on its cache, but only one that missed waits, and not for long: its peers may
+never make this call, and be in a collective of the model that waits for it.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ from rankstep.engines.trtllm.fixes.tuning.stage import Stage
 from rankstep.patching.ledger import say
 
 
-class _Ballot(NamedTuple):
+class _CacheReport(NamedTuple):
+    """What one rank has and lacks for a call."""
+
     # None from a rank that hit.
     lacking: list[Profile] | None
     entries: Entries
@@ -29,7 +31,7 @@ def choose_shared(stage: Stage, call: Call) -> Any:
         # How often a nested call is made depends on timing, so its repeats are not counted.
         if news or not call.nested:
             vote = _next_vote(stage, call)
-            peers.post(vote, _Ballot(None, call.entries() if news else {}))
+            peers.post(vote, _CacheReport(None, call.entries() if news else {}))
             peers.close(vote)
             peers.close((vote, "results"))
             peers.poll()
@@ -37,14 +39,14 @@ def choose_shared(stage: Stage, call: Call) -> Any:
     # Upstream would do this next, and it changes what is lacking.
     call.tuner.cache_pp_recv()
     vote = _next_vote(stage, call)
-    ballots = _collect_ballots(stage, call, vote)
-    tables = (ballot.entries for ballot in ballots.values())
+    reports = _collect_reports(stage, call, vote)
+    tables = (report.entries for report in reports.values())
     call.cache.update(best_of(tables, first_decides=call.root_decides))
-    if len(ballots) < len(peers.ranks) or None in peers.heard((vote, "results")).values():
+    if len(reports) < len(peers.ranks) or None in peers.heard((vote, "results")).values():
         _withdraw(stage, vote)
         call.take_all_tactics()
         return call.tune()
-    team = {rank: ballot.lacking for rank, ballot in ballots.items() if ballot.lacking is not None}
+    team = {rank: report.lacking for rank, report in reports.items() if report.lacking is not None}
     _deal(stage, call, team)
     return _tune_in_team(stage, call, vote, list(team))
 
@@ -55,12 +57,12 @@ def _next_vote(stage: Stage, call: Call) -> Hashable:
     return series, stage.votes[series]
 
 
-def _collect_ballots(stage: Stage, call: Call, vote: Hashable) -> dict[int, _Ballot]:
+def _collect_reports(stage: Stage, call: Call, vote: Hashable) -> dict[int, _CacheReport]:
     peers = stage.peers
 
-    def in_vain(missing: list[int], seconds: float) -> bool:
-        if seconds > stage.patience:
-            stage.patience /= 2
+    def gives_up(missing: list[int], seconds: float) -> bool:
+        if seconds > stage.vote_timeout:
+            stage.vote_timeout /= 2
             say(
                 f"rank {peers.rank} tunes {call.op} alone: {name_ranks(missing)} "
                 f"did not call it within {seconds:.3g} s"
@@ -68,9 +70,9 @@ def _collect_ballots(stage: Stage, call: Call, vote: Hashable) -> dict[int, _Bal
             return True
         return any(map(peers.waits_elsewhere, missing))
 
-    with peers.trail.at(f"the vote on op {call.op}"):
-        peers.post(vote, _Ballot(call.lacking(), call.entries()), waits=True)
-        return peers.wait(vote, peers.others, in_vain)
+    with peers.progress.at(f"the vote on op {call.op}"):
+        peers.post(vote, _CacheReport(call.lacking(), call.entries()), waits=True)
+        return peers.wait(vote, peers.others, gives_up)
 
 
 def _withdraw(stage: Stage, vote: Hashable) -> None:
@@ -96,7 +98,7 @@ def _tune_in_team(stage: Stage, call: Call, vote: Hashable, team: list[int]) -> 
     def exchange() -> None:
         nonlocal exchanged
         exchanged = True
-        with peers.trail.at(f"the exchange of op {call.op}"):
+        with peers.progress.at(f"the exchange of op {call.op}"):
             peers.post(tag, call.entries(), waits=len(team) > 1)
             results = {r: table for r, table in peers.wait(tag, team).items() if table is not None}
             peers.confirm(tag, list(results))

@@ -15,6 +15,8 @@ from rankstep.patching.settings import read_peer_timeout
 
 
 class Stage:
+    """What one rank knows of its pipeline stage's tuning so far."""
+
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
         self.in_warm_up = False
@@ -32,7 +34,7 @@ class Stage:
     def _forget(self) -> None:
         self.peers.new_epoch()
         # How long a vote waits for a rank that may never come. Each vain wait halves it.
-        self.patience = read_peer_timeout() / 4
+        self.vote_timeout = read_peer_timeout() / 4
         self.votes: Counter[Hashable] = Counter()
         self.announced: set[Hashable] = set()
         # The ops on which the ranks must end up agreeing, and whether the first rank decides.

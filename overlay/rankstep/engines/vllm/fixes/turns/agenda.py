@@ -8,7 +8,11 @@ wave runs. Within a wave it opens only at a step that all ranks have agreed on.
 
 from __future__ import annotations
 
-from rankstep.engines.vllm.fixes.turns.linger import BUSY_SECONDS, STEPS_WITH_A_WAIT, linger
+from rankstep.engines.vllm.fixes.turns.brief_wait import (
+    BUSY_SECONDS,
+    STEPS_WITH_A_WAIT,
+    wait_briefly,
+)
 from rankstep.engines.vllm.fixes.turns.store import Store
 
 _CLOSE = "close"
@@ -53,7 +57,7 @@ class Agenda:
             self._make_offer(self._first_offer)
         if self._agreed is None and self._offer == step:
             waited = step - self._first_offer
-            if not (waited < STEPS_WITH_A_WAIT and linger(self._look, BUSY_SECONDS)):
+            if not (waited < STEPS_WITH_A_WAIT and wait_briefly(self._look, BUSY_SECONDS)):
                 # Further ahead each time, so that a long wait leaves a short log.
                 self._make_offer(step + 1 + waited // 4)
                 self._look()

@@ -10,7 +10,7 @@ import time
 from collections.abc import Generator
 from typing import NamedTuple
 
-from rankstep.engines.vllm.fixes.turns.linger import BUSY_SECONDS, linger
+from rankstep.engines.vllm.fixes.turns.brief_wait import BUSY_SECONDS, wait_briefly
 from rankstep.engines.vllm.fixes.turns.store import Store
 
 # A wait that yields to the engine's loop, which goes on serving and stepping.
@@ -39,7 +39,7 @@ class Meetings:
         """Wait for the peers. With a ticket they are sure to come, so a late one is no error."""
         deadline = time.monotonic() + seconds
         self._store.post(self._key, self._rank, "here", purpose, ticket)
-        if not linger(lambda: not self._look(purpose, ticket), BUSY_SECONDS):
+        if not wait_briefly(lambda: not self._look(purpose, ticket), BUSY_SECONDS):
             while obstacle := self._look(purpose, ticket):
                 if obstacle.refusal:
                     raise PeersMissing(obstacle.refusal)
@@ -75,13 +75,13 @@ class Meetings:
         refusals: dict[str, str] = {}
         # Since this rank came, so that a peer that gave up a moment before it is not blamed.
         seen: set[int] = set()
-        for rank, deed, words, ticket in self._store.read(self._key):
-            if deed == "refuses":
-                refusals.setdefault(ticket, words)
+        for rank, action, text, ticket in self._store.read(self._key):
+            if action == "refuses":
+                refusals.setdefault(ticket, text)
                 present = {peer: its for peer, its in present.items() if its != ticket}
-            elif deed == "left":
+            elif action == "left":
                 present.pop(rank, None)
-            elif words == purpose and ticket not in refusals:
+            elif text == purpose and ticket not in refusals:
                 present[rank] = ticket
                 if len(present) == self._size:
                     return None

@@ -18,7 +18,7 @@ from rankstep.engines.vllm.fixes.turns.store import Store
 from rankstep.patching.settings import read_peer_timeout
 
 
-class Rank:
+class EngineRank:
     """One engine, with its links to the group."""
 
     def __init__(self, engine: Any, on_silence: Callable[[], None]) -> None:

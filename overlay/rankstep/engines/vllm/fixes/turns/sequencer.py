@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rankstep.engines.vllm.fixes.engine_state import is_asleep
+from rankstep.engines.vllm.fixes.queries import is_asleep
 from rankstep.engines.vllm.fixes.turns.meeting import Waiting
 from rankstep.engines.vllm.fixes.turns.messages import Kind, Message
-from rankstep.engines.vllm.fixes.turns.rank import Rank
+from rankstep.engines.vllm.fixes.turns.rank import EngineRank
 from rankstep.engines.vllm.fixes.turns.steps import run_rpc, take_turn
 from rankstep.patching.ledger import say
 
@@ -20,11 +20,11 @@ _SHORTEST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 0.0003, 0.02
 
 
 class Sequencer:
-    """Takes an engine's messages as they come, and runs them between two of its steps."""
+    """The queue of an engine's messages, which it runs between two steps."""
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
-        self._rank = Rank(engine, self._give_up_on_store)
+        self._rank = EngineRank(engine, self._give_up_on_store)
         self._agenda = self._rank.agenda
         self._queue: list[Message] = []
         self._turn: tuple[Message, Waiting] | None = None

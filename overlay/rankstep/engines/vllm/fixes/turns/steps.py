@@ -8,34 +8,34 @@ from collections.abc import Callable
 from rankstep.engines.vllm.fixes.agree import agreed
 from rankstep.engines.vllm.fixes.announce import announce_if_due
 from rankstep.engines.vllm.fixes.device_idle import DEVICE_IDLE, queue_wait_for_forwards
-from rankstep.engines.vllm.fixes.engine_state import (
+from rankstep.engines.vllm.fixes.queries import (
     awaits_restore,
     checkpoint_phase,
     is_asleep,
     pauses_by_vote,
-    thaws,
+    runs_kept_requests,
 )
 from rankstep.engines.vllm.fixes.turns.meeting import PeersMissing, Waiting
 from rankstep.engines.vllm.fixes.turns.messages import Kind, Message
-from rankstep.engines.vllm.fixes.turns.rank import Rank
+from rankstep.engines.vllm.fixes.turns.rank import EngineRank
 
 # Up to 0.20 servers can be put to sleep in turn, so a lone sleep waits only this long.
 _SLEEP_GRACE_SECONDS = 2.0
 
 
-def take_turn(rank: Rank, message: Message) -> Waiting:
+def take_turn(rank: EngineRank, message: Message) -> Waiting:
     if message.kind is Kind.RPC:
         run_rpc(rank, message)
     elif message.kind is None:
         rank.run(message)
     else:
         # A pause joins one that is under way, so that an abort can cut a long wait short.
-        if _STEPS[message.kind] is not _pause or thaws(rank.engine, message.mode):
+        if _STEPS[message.kind] is not _pause or runs_kept_requests(rank.engine, message.mode):
             yield from rank.stopped()
         yield from _STEPS[message.kind](rank, message)
 
 
-def run_rpc(rank: Rank, call: Message) -> None:
+def run_rpc(rank: EngineRank, call: Message) -> None:
     # Only where every peer is bound to launch its side of this rank's last forward.
     if call.ticket and (
         rank.holds or (not rank.will_step and agreed(rank.engine, DEVICE_IDLE.name))
@@ -44,7 +44,7 @@ def run_rpc(rank: Rank, call: Message) -> None:
     rank.run(call)
 
 
-def _pause(rank: Rank, call: Message) -> Waiting:
+def _pause(rank: EngineRank, call: Message) -> Waiting:
     engine = rank.engine
     if not pauses_by_vote(engine):
         if call.releases_memory and not (call.ticket and rank.agenda.in_wave):
@@ -56,8 +56,8 @@ def _pause(rank: Rank, call: Message) -> Waiting:
     was_pausing, voted = engine.pending_pause, engine.ignore_start_dp_wave
     refused = call.kind is Kind.SLEEP and checkpoint_phase(engine) != "RUNNING"
     opens_vote = call.pauses and not refused and not was_pausing
-    opens_vote &= not voted or thaws(engine, call.mode)
-    # With a ticket all ranks open the first vote. Whether they thaw depends on each one's state.
+    opens_vote &= not voted or runs_kept_requests(engine, call.mode)
+    # With a ticket all ranks open the first vote. A second one depends on each rank's state.
     if meets := opens_vote and (voted or not call.ticket):
         yield from rank.meetings.attend("pause", call.ticket, rank.peer_timeout)
     elif voted and not was_pausing and call.mode == "wait":
@@ -68,7 +68,7 @@ def _pause(rank: Rank, call: Message) -> Waiting:
         rank.meetings.promise("pause")
 
 
-def _stop_all_ranks(rank: Rank, call: Message) -> Waiting:
+def _stop_all_ranks(rank: EngineRank, call: Message) -> Waiting:
     """Without a vote, an idle rank may yet be woken for a peer's last forwards."""
     rank.engine.pause_scheduler(call.mode, False)
     announce_if_due(rank.engine)
@@ -79,12 +79,12 @@ def _stop_all_ranks(rank: Rank, call: Message) -> Waiting:
         yield from rank.meetings.attend("sleep", call.ticket, seconds)
 
 
-def _resume(rank: Rank, call: Message) -> Waiting:
+def _resume(rank: EngineRank, call: Message) -> Waiting:
     yield from _meet_for_barrier(rank, call)
     rank.run(call)
 
 
-def _wake(rank: Rank, call: Message) -> Waiting:
+def _wake(rank: EngineRank, call: Message) -> Waiting:
     engine = rank.engine
     if not getattr(engine, "ignore_start_dp_wave", False):
         rank.run(call)
@@ -103,7 +103,7 @@ def _wake(rank: Rank, call: Message) -> Waiting:
     rank.answer(call, result)
 
 
-def _meet_for_barrier(rank: Rank, call: Message) -> Waiting:
+def _meet_for_barrier(rank: EngineRank, call: Message) -> Waiting:
     engine = rank.engine
     if not getattr(engine, "ignore_start_dp_wave", False):
         return
@@ -113,19 +113,19 @@ def _meet_for_barrier(rank: Rank, call: Message) -> Waiting:
         yield from rank.meetings.attend("resume", call.ticket, rank.peer_timeout)
 
 
-def _run(rank: Rank, call: Message) -> Waiting:
+def _run(rank: EngineRank, call: Message) -> Waiting:
     rank.run(call)
     yield from ()
 
 
-def _cannot(rank: Rank, verb: str) -> str:
+def _cannot(rank: EngineRank, verb: str) -> str:
     return (
         f"rankstep: rank {rank.engine.dp_rank} cannot {verb}, so no rank has. "
         "A sleep or a wake-up has failed on some ranks, or has been sent only to some"
     )
 
 
-_STEPS: dict[Kind, Callable[[Rank, Message], Waiting]] = {
+_STEPS: dict[Kind, Callable[[EngineRank, Message], Waiting]] = {
     Kind.PAUSE: _pause,
     Kind.SLEEP: _pause,
     Kind.PREPARE: _pause,

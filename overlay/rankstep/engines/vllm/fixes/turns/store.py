@@ -14,14 +14,14 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, TimeoutError
 from typing import Any
 
-Record = list[Any]
+LogEntry = list[Any]
 
 
 class Store:
     """One rank's connection. What it asks for is done in order."""
 
-    def __init__(self, tcp_store: Any, patience: float, on_silence: Callable[[], None]) -> None:
-        self._tcp_store, self._patience, self._on_silence = tcp_store, patience, on_silence
+    def __init__(self, tcp_store: Any, timeout: float, on_silence: Callable[[], None]) -> None:
+        self._tcp_store, self._timeout, self._on_silence = tcp_store, timeout, on_silence
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="rankstep-store", daemon=True).start()
 
@@ -33,10 +33,10 @@ class Store:
     def post(self, key: str, *record: object) -> None:
         self._submit(lambda: self._tcp_store.append(key, f",{json.dumps(record)}"))
 
-    def read(self, key: str) -> list[Record]:
+    def read(self, key: str) -> list[LogEntry]:
         # A swap that cannot succeed takes one round trip, where `get` takes two and may block.
         log = self._ask(lambda: self._tcp_store.compare_set(key, ",", ","))
-        records: list[Record] = json.loads(b"[%b]" % bytes(log)[1:])
+        records: list[LogEntry] = json.loads(b"[%b]" % bytes(log)[1:])
         return records
 
     def release(self, name: str, keys: Iterable[str], users: int) -> None:
@@ -52,7 +52,7 @@ class Store:
     def _ask(self, job: Callable[[], Any]) -> Any:
         answer = self._submit(job)
         with contextlib.suppress(TimeoutError):
-            return answer.result(self._patience)
+            return answer.result(self._timeout)
         self._on_silence()
         # A peer may yet act on what this rank has sent, so it cannot go on without the answer.
         return answer.result()

@@ -42,7 +42,7 @@ def awaits_restore(engine: Any) -> bool:
     return checkpoint_phase(engine) != "RUNNING" and not engine._checkpoint_state.is_restored
 
 
-def thaws(engine: Any, mode: object) -> bool:
+def runs_kept_requests(engine: Any, mode: object) -> bool:
     """After keep, a wait runs the kept requests to their end, which takes every rank."""
-    frozen = engine.scheduler.pause_state.name == "PAUSED_ALL"
-    return mode == "wait" and frozen and not is_asleep(engine)
+    keeps = engine.scheduler.pause_state.name == "PAUSED_ALL"
+    return mode == "wait" and keeps and not is_asleep(engine)

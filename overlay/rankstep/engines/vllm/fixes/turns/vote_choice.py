@@ -9,19 +9,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from rankstep.engines.vllm.fixes.turns.linger import linger
+from rankstep.engines.vllm.fixes.turns.brief_wait import wait_briefly
 
 _SKIP, _FORWARD, _VOTE, _GO_ON = "skip", "forward", "vote", "go on"
 
 
-class Ballot:
+class VoteChoice:
+    """The ranks' choice, at one step, of whether to vote early."""
+
     def __init__(self, store: Any, size: int, step: int, grace_seconds: float) -> None:
         """Post this rank's wish, before the step's forward."""
         self._store, self._size = store, size
         self._count_key, self._choice_key = (f"rankstep/stop/{step}/{k}" for k in ("n", "choice"))
         posts = store.add(self._count_key, 1)
         self.opened_here: bool = posts == 1
-        self._full = posts == size or linger(self._all_have_posted, grace_seconds)
+        self._full = posts == size or wait_briefly(self._all_have_posted, grace_seconds)
         self.skips_forward = self._choose("", _SKIP if self._full else _FORWARD) == _SKIP
 
     def votes(self) -> bool:

@@ -11,14 +11,14 @@ IDLE_SECONDS = 0.05
 # A call can reach the ranks a step apart. Waiting at every step would slow down a busy peer.
 STEPS_WITH_A_WAIT = 3
 # At first the store's round trip is nap enough.
-_RESTLESS_SECONDS = 0.001
+_NO_NAP_SECONDS = 0.001
 
 
-def linger(done: Callable[[], bool], seconds: float) -> bool:
+def wait_briefly(done: Callable[[], bool], seconds: float) -> bool:
     """The naps grow, so the number of looks has a limit that no group size changes."""
     began = time.monotonic()
     while (waited := time.monotonic() - began) < seconds:
-        if waited > _RESTLESS_SECONDS:
+        if waited > _NO_NAP_SECONDS:
             time.sleep(waited / 4)
         if done():
             return True

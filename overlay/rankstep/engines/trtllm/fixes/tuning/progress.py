@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Trail:
+class Progress:
+    """The nested places that a rank is in, and whom it waits for."""
+
     def __init__(self) -> None:
         self.places: list[str] = []
         self.moves = 0
