@@ -15,13 +15,15 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from rankstep.engines.trtllm.fixes.tuner_vote import TUNER_VOTE
 from rankstep.engines.vllm.fixes.fast_pause import FAST_PAUSE
 from rankstep.engines.vllm.fixes.hold import HOLD
 from rankstep.engines.vllm.fixes.take_turns import TAKE_TURNS
 from rankstep.engines.vllm.record import Watcher
+from rankstep.engines.vllm.state import EngineState
+from rankstep.engines.vllm.upstream import EngineCore
 from rankstep.patching.fix import Fix
 from rankstep.recorder.record_file import SUFFIX, RecordWriter, read_record
 
@@ -39,7 +41,11 @@ class Engine:
     scheduler = SimpleNamespace(pause_state=SimpleNamespace(name="UNPAUSED"))
     model_executor = SimpleNamespace(is_sleeping=False)
     vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_external_lb=True))
-    _rankstep_agreed = (TAKE_TURNS.name, HOLD.name, FAST_PAUSE.name)
+
+    def __init__(self) -> None:
+        self._rankstep = EngineState(
+            agreed=frozenset({TAKE_TURNS.name, HOLD.name, FAST_PAUSE.name})
+        )
 
     def _process_input_queue(self) -> None: ...
 
@@ -91,7 +97,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         plain, recorded = wrapped(TAKE_TURNS), wrapped(TAKE_TURNS)
         both = wrapped(TAKE_TURNS, FAST_PAUSE)
-        watchers = [Watcher(engine, Path(scratch)) for engine in (recorded, both)]
+        watchers = [Watcher(cast(EngineCore, engine), Path(scratch)) for engine in (recorded, both)]
         figures = {
             "us a step": added_microseconds(Engine().step, plain.step),
             "us a step, with the recorder": added_microseconds(Engine().step, recorded.step),

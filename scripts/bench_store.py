@@ -21,13 +21,14 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch.distributed
 
-from rankstep.engines.vllm.fixes.fast_pause import FAST_PAUSE, EarlyVote
+from rankstep.engines.vllm.fixes.fast_pause import EarlyVote
 from rankstep.engines.vllm.fixes.turns.rank import EngineRank
+from rankstep.engines.vllm.upstream import EngineCore
 from rankstep.stress.vllm.cpu.environment import OFFLINE
 
 _HOST = "127.0.0.1"
@@ -57,8 +58,8 @@ class SimulatedRank:
         self.scheduler = SimpleNamespace(has_unfinished_requests=lambda: False)
         self.step_counter, self._wave, self._barrier = 0, 0, barrier
         self._idle_state_callbacks: list[Callable[[object], None]] = []
-        self._rankstep_agreed = (FAST_PAUSE.name,)
-        self._turns, self._early_vote = EngineRank(self, print), EarlyVote(self)
+        engine = cast(EngineCore, self)
+        self._turns, self._early_vote = EngineRank(engine, print), EarlyVote(engine)
         self._starts = zmq.Context.instance().socket(zmq.XSUB)
         self._reports = zmq.Context.instance().socket(zmq.PUSH)
         self._starts.connect(f"ipc://{folder}/starts")

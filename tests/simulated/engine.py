@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 
 from rankstep.engines.vllm.fixes import FIXES
+from rankstep.engines.vllm.state import EngineState
 from simulated.scheduler import Queue
 
 Type = enum.Enum("Type", "ADD ABORT UTILITY START_DP_WAVE")
@@ -187,10 +188,14 @@ class VotingEngine(Engine):
 
 
 def with_rules(base, rules):
-    engine = type("Wrapped", (base,), {"_rankstep_agreed": frozenset(rules)})
+    class Wrapped(base):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self._rankstep = EngineState(agreed=frozenset(rules))
+
     needs_votes = ("local-repeat", "resume-guard")
     for fix in FIXES:
         if fix.name in rules and (base is VotingEngine or fix.name not in needs_votes):
             for wrap in fix.wraps:
-                setattr(engine, wrap.method, wrap.around(getattr(engine, wrap.method)))
-    return engine
+                setattr(Wrapped, wrap.method, wrap.around(getattr(Wrapped, wrap.method)))
+    return Wrapped

@@ -15,6 +15,7 @@ from rankstep.typed_json import WrongField, build
 CYCLE_BEATS = 6
 PATIENT_BEATS = 13
 MAX_RANKS = 65_536
+Event = dict[str, Any]
 
 
 class Life(str, Enum):
@@ -89,7 +90,7 @@ class Record:
     beat: int
     now: View
     stall: View | None
-    events: list[dict[str, Any]]
+    events: list[Event]
     stacks: str
     ended: str
     life: Life = Life.SILENT

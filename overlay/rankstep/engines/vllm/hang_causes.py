@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from rankstep.diagnosis.record import Record
+from rankstep.diagnosis.record import Event, Record
 
 _STEPPING = ("forward", "dummy", "vote")
 
@@ -75,12 +73,12 @@ def _kept_through_a_clearing(record: Record) -> bool:
     return False
 
 
-def _votes_since(record: Record, event: dict[str, Any]) -> int:
+def _votes_since(record: Record, event: Event) -> int:
     later = record.events[record.events.index(event) :]
     return sum(each.get("what") == "wave ends" for each in later)
 
 
-def _last(record: Record, *kinds: str) -> dict[str, Any]:
+def _last(record: Record, *kinds: str) -> Event:
     return next((event for event in record.events[::-1] if event.get("what") in kinds), {})
 
 

@@ -9,11 +9,16 @@ import re
 import sys
 import uuid
 from collections.abc import Callable
+from enum import Enum
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rankstep.engines.vllm.ledger import LEDGER
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+    Payload,
+)
 from rankstep.patching.fix import Method
 from rankstep.patching.ledger import say
 from rankstep.recorder.recorder import Recorder
@@ -40,7 +45,7 @@ def install(module: ModuleType, folder: Path) -> None:
         return
 
     @functools.wraps(init)
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+    def wrapper(self: EngineCore, *args: object, **kwargs: object) -> None:
         init(self, *args, **kwargs)
         try:
             Watcher(self, folder)
@@ -54,7 +59,7 @@ def install(module: ModuleType, folder: Path) -> None:
 class Watcher:
     """The recorder's wrappers. They are on the instance, to cover subclasses and Ray's copies."""
 
-    def __init__(self, engine: Any, folder: Path) -> None:
+    def __init__(self, engine: EngineCore, folder: Path) -> None:
         self._engine = engine
         self._rpcs = self._pauses = 0
         self.recorder = Recorder(folder, _identify(engine), LEDGER, self._read_facts)
@@ -79,7 +84,7 @@ class Watcher:
     def _in_loop(self, place: str, method: Method) -> Method:
         recorder = self.recorder
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: object, **kwargs: object) -> object:
             recorder.place = place
             recorder.moves += 1
             return method(*args, **kwargs)
@@ -89,7 +94,7 @@ class Watcher:
     def _step(self, method: Method) -> Method:
         recorder, has_waves = self.recorder, hasattr(self._engine, "current_wave")
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: object, **kwargs: object) -> object:
             recorder.place = "forward"
             recorder.moves += 1
             if executed := method(*args, **kwargs):
@@ -102,7 +107,7 @@ class Watcher:
     def _vote(self, method: Method) -> Method:
         recorder = self.recorder
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: object, **kwargs: object) -> object:
             recorder.place = "vote"
             recorder.steps += 1
             if not (goes_on := method(*args, **kwargs)):
@@ -115,7 +120,7 @@ class Watcher:
     def _within(self, place: str, method: Method) -> Method:
         recorder = self.recorder
 
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: object, **kwargs: object) -> object:
             before, recorder.place = recorder.place, place
             recorder.moves += 1
             try:
@@ -129,7 +134,7 @@ class Watcher:
     def _rpc(self, collective_rpc: Method) -> Method:
         within = self._within("rpc", collective_rpc)
 
-        def wrapper(method: Any, *args: Any, **kwargs: Any) -> Any:
+        def wrapper(method: object, *args: object, **kwargs: object) -> object:
             self._rpcs += 1
             self.recorder.detail = method[:80] if isinstance(method, str) else "a function"
             try:
@@ -142,7 +147,7 @@ class Watcher:
     def _message(self, handle: Method) -> Method:
         within = self._within("call", handle)
 
-        def wrapper(request_type: Any, request: Any) -> Any:
+        def wrapper(request_type: Enum, request: Payload) -> object:
             # What unknown code sends must not stop the engine.
             with contextlib.suppress(Exception):
                 self._note(request_type.name, request)
@@ -150,7 +155,7 @@ class Watcher:
 
         return wrapper
 
-    def _note(self, kind: str, request: Any) -> None:
+    def _note(self, kind: str, request: Payload) -> None:
         """Only names and states. A request's text and an RPC's arguments are never looked at."""
         what = (
             _CALLS.get(request[2].partition("@")[0]) if kind == "UTILITY" else _MESSAGES.get(kind)
@@ -175,7 +180,7 @@ class Watcher:
         self.recorder.note(what, at_once=kind == "UTILITY", paused=paused, **details)
 
     def _shutdown(self, shutdown: Method) -> Method:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: object, **kwargs: object) -> object:
             # Only its type: the message may quote a prompt.
             error = sys.exc_info()[0]
             failed = error is not None and issubclass(error, Exception)
@@ -184,7 +189,7 @@ class Watcher:
 
         return wrapper
 
-    def _read_facts(self, stalled: bool) -> dict[str, Any]:
+    def _read_facts(self, stalled: bool) -> dict[str, object]:
         engine, parallel = self._engine, self._engine.vllm_config.parallel_config
         return {
             "wave": getattr(engine, "current_wave", 0),
@@ -203,7 +208,7 @@ class Watcher:
         }
 
 
-def _identify(engine: Any) -> dict[str, Any]:
+def _identify(engine: EngineCore) -> dict[str, object]:
     group, rank, size = uuid.uuid4().hex[:12], 0, 1
     # Only ranks that step together have this store. Its first writer names the group.
     if store := getattr(engine, "dp_store", None):
@@ -213,7 +218,7 @@ def _identify(engine: Any) -> dict[str, Any]:
     return {"engine": "vllm", "version": version, "group": group, "rank": rank, "size": size}
 
 
-def _failed_workers(engine: Any) -> list[int]:
+def _failed_workers(engine: EngineCore) -> list[int]:
     """Those whose error lies unread in the mp executor's shared memory. It only looks."""
     failed = []
     for worker, queue in enumerate(getattr(engine.model_executor, "response_mqs", ())):

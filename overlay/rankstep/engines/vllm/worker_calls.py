@@ -16,6 +16,12 @@ from typing import Any
 
 from rankstep import __version__
 from rankstep.engines.vllm.ledger import LEDGER
+from rankstep.engines.vllm.state import (
+    WorkerState,
+)
+from rankstep.engines.vllm.upstream import (
+    WorkerBase,
+)
 from rankstep.patching.fix import Method
 
 MODULE = "vllm.v1.worker.worker_base"
@@ -34,13 +40,13 @@ _LAYOUT = (
 )
 
 
-def rankstep_layout(worker: Any) -> dict[str, Any]:
+def rankstep_layout(worker: WorkerBase) -> dict[str, object]:
     """For a server whose /server_info fails, as it does in an environment without pip."""
     parallel = worker.vllm_config.parallel_config
     return {name: getattr(parallel, name, None) for name in _LAYOUT}
 
 
-def rankstep_introduce(worker: Any, engine: dict[str, Any] | None = None) -> None:
+def rankstep_introduce(worker: WorkerBase, engine: dict[str, object] | None = None) -> None:
     """No collective, so that a rank without rankstep makes this fail and not hang."""
     dist, parallel = sys.modules["torch.distributed"], worker.vllm_config.parallel_config
     introduction = {
@@ -61,7 +67,7 @@ def rankstep_introduce(worker: Any, engine: dict[str, Any] | None = None) -> Non
     store.get(key)
 
 
-def rankstep_introductions(worker: Any) -> dict[str, Any]:
+def rankstep_introductions(worker: WorkerBase) -> dict[str, object]:
     """Those of all workers, because a server passes on the answer of only one rank."""
     dist = sys.modules["torch.distributed"]
     store = dist.distributed_c10d._get_default_store()
@@ -69,7 +75,7 @@ def rankstep_introductions(worker: Any) -> dict[str, Any]:
     return {"workers": [json.loads(store.get(key)) for key in keys if store.check([key])]}
 
 
-def rankstep_all_reduce(worker: Any, version: str, megabytes: str) -> None:
+def rankstep_all_reduce(worker: WorkerBase, version: str, megabytes: str) -> None:
     """In place of a weight update: it spans every worker, on a buffer of its own."""
     torch, size, mark = sys.modules["torch"], int(float(megabytes) * 2**20), int(version) % 1000
     buffer = torch.empty(
@@ -81,20 +87,20 @@ def rankstep_all_reduce(worker: Any, version: str, megabytes: str) -> None:
         raise RuntimeError(f"update {version} was paired with another one on some rank")
 
 
-def rankstep_forward_times(worker: Any) -> dict[str, Any]:
+def rankstep_forward_times(worker: WorkerBase) -> dict[str, object]:
     """When the forwards since the last call returned. The first call begins the log."""
-    if not hasattr(worker, "_rankstep_forward_ends"):
-        worker._rankstep_forward_ends = deque(maxlen=_MOST_FORWARDS)
+    if not hasattr(worker, "_rankstep"):
+        worker._rankstep = WorkerState(deque(maxlen=_MOST_FORWARDS))
         for name in ("execute_model", "execute_dummy_batch"):
-            setattr(worker, name, _logged(getattr(worker, name), worker._rankstep_forward_ends))
-    log = list(worker._rankstep_forward_ends)
-    worker._rankstep_forward_ends.clear()
+            setattr(worker, name, _logged(getattr(worker, name), worker._rankstep.forward_ends))
+    log = list(worker._rankstep.forward_ends)
+    worker._rankstep.forward_ends.clear()
     dummies = [moment for moment, is_dummy in log if is_dummy]
     return {"now": time.time(), "ends": [moment for moment, _ in log], "dummy_ends": dummies}
 
 
 def _logged(forward: Method, ends: deque[tuple[float, bool]]) -> Method:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> object:
         result = forward(*args, **kwargs)
         step = next(iter((*args, *kwargs.values())), None)
         if getattr(step, "total_num_scheduled_tokens", 1):
@@ -104,7 +110,7 @@ def _logged(forward: Method, ends: deque[tuple[float, bool]]) -> Method:
     return wrapper
 
 
-def _device_of(worker: Any) -> Any:
+def _device_of(worker: WorkerBase) -> Any:
     return sys.modules["torch"].device(getattr(worker, "device", None) or "cpu")
 
 

@@ -9,13 +9,21 @@ without rankstep: nobody waits, and every rank comes to the same answer.
 from __future__ import annotations
 
 import functools
-from typing import Any
+from enum import Enum
 
 from rankstep.engines.vllm.eras import CORE, DP_ENGINE, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.coexist import describe_overruling, weigh_rivals
 from rankstep.engines.vllm.fixes.revision import REVISION
 from rankstep.engines.vllm.fixes.scope import has_waves, untested_feature
 from rankstep.engines.vllm.ledger import LEDGER
+from rankstep.engines.vllm.state import (
+    state_of,
+)
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+    Payload,
+    TCPStore,
+)
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 from rankstep.patching.ledger import say
@@ -43,8 +51,8 @@ def by_agreement(fix: Fix, *, safe_alone: bool = False) -> Fix:
     return fix
 
 
-def agreed(engine: Any, fix: str) -> bool:
-    return fix in getattr(engine, "_rankstep_agreed", ())
+def agreed(engine: EngineCore, fix: str) -> bool:
+    return fix in state_of(engine).agreed
 
 
 def planned_fixes() -> str:
@@ -54,17 +62,16 @@ def planned_fixes() -> str:
 
 
 def _settle_after(init: Method) -> Method:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
-        self._rankstep_offer, self._rankstep_overruled = None, []
+    def wrapper(self: EngineCore, *args: object, **kwargs: object) -> None:
+        state = state_of(self)
         # Front ends cannot know of the engine's rivals, so they are held to the plan as it is now.
-        self._rankstep_plan = planned_fixes()
+        state.plan = planned_fixes()
         init(self, *args, **kwargs)
-        self._rankstep_front_ends = set()
         if _is_in_group(self):
-            self._rankstep_agreed = frozenset(_settle(self))
-            LEDGER.settle(f"rank {self.dp_rank}", self._rankstep_agreed)
+            state.agreed = frozenset(_settle(self))
+            LEDGER.settle(f"rank {self.dp_rank}", state.agreed)
             if _overrules(self):
-                say(describe_overruling(self._rankstep_overruled))
+                say(describe_overruling(state.overruled))
         # On the instance, where no other project's patch of the class can hide it.
         self.collective_rpc = _add_outcome_for_workers(self.collective_rpc)
         self._handle_client_request = _answer_roll_call(self, self._handle_client_request)
@@ -72,19 +79,19 @@ def _settle_after(init: Method) -> Method:
     return wrapper
 
 
-def _is_in_group(engine: Any) -> bool:
+def _is_in_group(engine: EngineCore) -> bool:
     # Offline SPMD has no coordinator.
     return bool(engine.has_coordinator) and has_waves(engine.vllm_config)
 
 
 def _post_first(initialize_kv_caches: Method) -> Method:
     # Wrapped for its place: after the store exists and plugins have loaded, and before READY.
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: EngineCore, *args: object, **kwargs: object) -> object:
         if _is_in_group(self):
-            will_settle = hasattr(self, "_rankstep_offer")
-            self._rankstep_offer = _make_offer(self)
+            state = state_of(self)
+            state.offer = _make_offer(self)
             # A rank that will not settle must not post either.
-            if will_settle and not untested_feature(self.vllm_config):
+            if state.plan is not None and not untested_feature(self.vllm_config):
                 # Unlike `set`, this returns only when the store has the value.
                 self.dp_store.compare_set(_KEY.format(rank=self.dp_rank), "", planned_fixes())
         return initialize_kv_caches(self, *args, **kwargs)
@@ -92,24 +99,24 @@ def _post_first(initialize_kv_caches: Method) -> Method:
     return wrapper
 
 
-def _make_offer(engine: Any) -> list[str]:
+def _make_offer(engine: EngineCore) -> list[str]:
     tested = not untested_feature(engine.vllm_config)
     # On the live class, because a subclass or Ray's copy may hide a wrapper.
     outcome = weigh_rivals(_ENGINE_FIXES.values(), type(engine), may_overrule=tested)
     LEDGER.leave_out_each(outcome.lost)
-    engine._rankstep_overruled = outcome.overruled
+    state_of(engine).overruled = outcome.overruled
     for rival in outcome.overruled:
         rival.bypass(when=_overrules)
     return [name for name in _ENGINE_FIXES if LEDGER.is_active(name)]
 
 
-def _overrules(engine: Any) -> bool:
+def _overrules(engine: EngineCore) -> bool:
     """Ranks that fail to agree keep the other project's cure."""
-    return agreed(engine, AGREE.name) and bool(engine._rankstep_overruled)
+    return agreed(engine, AGREE.name) and bool(state_of(engine).overruled)
 
 
-def _settle(engine: Any) -> list[str]:
-    offer: list[str] | None = engine._rankstep_offer
+def _settle(engine: EngineCore) -> list[str]:
+    offer = state_of(engine).offer
     if offer is None:
         # A patch has hidden the wrapper that posts. This names it.
         _make_offer(engine)
@@ -126,17 +133,17 @@ def _settle(engine: Any) -> list[str]:
     return offer
 
 
-def _read_post(store: Any, rank: int) -> str:
+def _read_post(store: TCPStore, rank: int) -> str:
     key = _KEY.format(rank=rank)
     return bytes(store.get(key)).decode() if store.check([key]) else _NO_RANKSTEP
 
 
-def _answer_roll_call(engine: Any, handle_client_request: Method) -> Method:
-    fixes = sorted(getattr(engine, "_rankstep_agreed", ()))
+def _answer_roll_call(engine: EngineCore, handle_client_request: Method) -> Method:
+    fixes = sorted(state_of(engine).agreed)
     setattr(engine, ROLL_CALL_METHOD, lambda _: fixes)
 
     @functools.wraps(handle_client_request)
-    def wrapper(request_type: Any, request: Any) -> Any:
+    def wrapper(request_type: Enum, request: Payload) -> object:
         if request_type.name == "UTILITY":
             front_end, _, method, args = request
             calls_roll = method.startswith(_ANY_ROLL_CALL)
@@ -150,7 +157,7 @@ def _add_outcome_for_workers(collective_rpc: Method) -> Method:
     """Over HTTP, `stress` can question only workers, which do not know what was agreed."""
 
     @functools.wraps(collective_rpc)
-    def wrapper(method: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(method: object, *args: object, **kwargs: object) -> object:
         if method == "rankstep_introduce":
             outcome = {"in_force": LEDGER.in_force, "left_out": LEDGER.gaps()}
             return collective_rpc(method, None, (outcome,))
@@ -159,11 +166,12 @@ def _add_outcome_for_workers(collective_rpc: Method) -> Method:
     return wrapper
 
 
-def _check_front_end(engine: Any, front_end: int, its_fixes: str) -> None:
+def _check_front_end(engine: EngineCore, front_end: int, its_fixes: str) -> None:
     """A front end's first call is the roll call. The ranks' rules are safe whatever it runs."""
-    if agreed(engine, AGREE.name) and front_end not in engine._rankstep_front_ends:
-        engine._rankstep_front_ends.add(front_end)
-        if its_fixes != engine._rankstep_plan and not untested_feature(engine.vllm_config):
+    state = state_of(engine)
+    if AGREE.name in state.agreed and front_end not in state.checked_front_ends:
+        state.checked_front_ends.add(front_end)
+        if its_fixes != state.plan and not untested_feature(engine.vllm_config):
             LEDGER.report_gap(
                 f"front end {front_end} runs {its_fixes}, unlike rank {engine.dp_rank}; "
                 "its calls and requests can still hang the group"

@@ -10,11 +10,15 @@ Not needed from vLLM 0.33, whose engines do this.
 from __future__ import annotations
 
 import sys
-from typing import Any
+from enum import Enum
 
 from rankstep.engines.vllm.eras import CLIENT, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
 from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+    Payload,
+)
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -25,28 +29,29 @@ _TO_COORDINATOR = -1
 WAVE_OVERDUE = "rankstep_wave_overdue"
 
 
-def announce_wave(engine: Any) -> None:
+def announce_wave(engine: EngineCore) -> None:
     engine.engines_running = True
     message = sys.modules[ENGINE_MODULE].EngineCoreOutputs(start_wave=engine.current_wave)
     engine.output_queue.put_nowait((_TO_COORDINATOR, message))
 
 
-def announce_if_due(engine: Any) -> None:
+def announce_if_due(engine: EngineCore) -> None:
     # A paused scheduler does not count the requests that it holds back.
     if not engine.engines_running and engine.scheduler.has_unfinished_requests():
         announce_wave(engine)
 
 
-def _stand_in(engine: Any, wave: int) -> None:
+def _stand_in(engine: EngineCore, wave: int) -> None:
     """As safe as a request to this rank. If the peer is dead, the forward fails, as on stock."""
     if wave >= engine.current_wave and not (engine.engines_running or engine.is_scheduler_paused()):
         announce_wave(engine)
 
 
 def _announce_after(handle_client_request: Method) -> Method:
-    def wrapper(self: Any, request_type: Any, request: Any) -> Any:
+    def wrapper(self: EngineCore, request_type: Enum, request: Payload) -> object:
         if request_type.name == "UTILITY" and request[2] == WAVE_OVERDUE:
-            return _stand_in(self, *request[3])
+            _stand_in(self, *request[3])
+            return None
         result = handle_client_request(self, request_type, request)
         if agreed(self, ANNOUNCE.name):
             announce_if_due(self)
@@ -57,7 +62,7 @@ def _announce_after(handle_client_request: Method) -> Method:
 
 def _never_from_an_old_wave(add_request: Method) -> Method:
     # Upstream announces a request from an old wave; up to 0.18 it does so even while paused.
-    def wrapper(self: Any, request: Any, request_wave: int = 0) -> Any:
+    def wrapper(self: EngineCore, request: object, request_wave: int = 0) -> object:
         if agreed(self, ANNOUNCE.name):
             request_wave = max(request_wave, self.current_wave)
         return add_request(self, request, request_wave)

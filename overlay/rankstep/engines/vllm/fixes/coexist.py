@@ -9,7 +9,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rankstep.engines.vllm.ledger import LEDGER
 from rankstep.patching.fix import Fix
@@ -102,11 +101,11 @@ def _packages_in(rival: Rival) -> set[str]:
     return {package_of(layer).lower() for layer in _their_layers(rival)}
 
 
-def _their_layers(rival: Rival) -> list[Any]:
+def _their_layers(rival: Rival) -> list[object]:
     # Ray puts a tracing wrapper on every method of an actor.
     return [layer for layer in rival.layers if package_of(layer) != "ray"] or list(rival.layers)
 
 
-def _is_superseded(layer: Any) -> bool:
+def _is_superseded(layer: object) -> bool:
     node = definition_of(layer) if inspect.isfunction(layer) else None
     return node is not None and fingerprint_of(node) in SUPERSEDED

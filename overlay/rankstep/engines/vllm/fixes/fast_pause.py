@@ -8,10 +8,9 @@ Here they agree in the store to hold upstream's own all-reduce early. Opt-in: no
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
-from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
+from rankstep.engines.vllm.fixes.agree import AGREE, by_agreement
 from rankstep.engines.vllm.fixes.announce import ANNOUNCE
 from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS
 from rankstep.engines.vllm.fixes.turns.brief_wait import (
@@ -20,6 +19,12 @@ from rankstep.engines.vllm.fixes.turns.brief_wait import (
     STEPS_WITH_A_WAIT,
 )
 from rankstep.engines.vllm.fixes.turns.vote_choice import VoteChoice
+from rankstep.engines.vllm.state import (
+    state_of,
+)
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+)
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -34,7 +39,7 @@ _FIXED_INTERVAL = 32
 class EarlyVote:
     """One rank's part in ending a wave before its next regular vote."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: EngineCore) -> None:
         self._engine = engine
         # Over all waves. The regular votes keep it equal on all ranks.
         self._step = 0
@@ -84,15 +89,15 @@ def _clear(choices: list[VoteChoice]) -> None:
         choice.clear()
 
 
-def _early_vote_of(engine: Any) -> EarlyVote | None:
-    if not hasattr(engine, "_rankstep_early_vote"):
-        engine._rankstep_early_vote = EarlyVote(engine) if agreed(engine, FAST_PAUSE.name) else None
-    early_vote: EarlyVote | None = engine._rankstep_early_vote
-    return early_vote
+def _early_vote_of(engine: EngineCore) -> EarlyVote | None:
+    state = state_of(engine)
+    if state.early_vote is None and FAST_PAUSE.name in state.agreed:
+        state.early_vote = EarlyVote(engine)
+    return state.early_vote
 
 
 def _post_before_dummy_batch(process_engine_step: Method) -> Method:
-    def wrapper(self: Any) -> Any:
+    def wrapper(self: EngineCore) -> object:
         executed = process_engine_step(self)
         if executed or not self.engines_running or self.scheduler.pause_state.name == "UNPAUSED":
             return executed
@@ -104,8 +109,9 @@ def _post_before_dummy_batch(process_engine_step: Method) -> Method:
 
 
 def _vote_if_chosen(has_global_unfinished_reqs: Method) -> Method:
-    def wrapper(self: Any, local_unfinished: bool) -> Any:
-        if early_vote := _early_vote_of(self):
+    def wrapper(self: EngineCore, local_unfinished: bool) -> object:
+        # Every step comes here, so the usual case takes one call.
+        if early_vote := state_of(self).early_vote or _early_vote_of(self):
             return early_vote.end_step(lambda: has_global_unfinished_reqs(self, local_unfinished))
         return has_global_unfinished_reqs(self, local_unfinished)
 

@@ -16,6 +16,12 @@ from typing import Any
 
 from rankstep.engines.vllm.eras import ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+    Executor,
+    MessageQueue,
+    Reply,
+)
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -25,11 +31,11 @@ _RELIED_ON = ("v1/executor/multiproc_executor.py:MultiprocExecutor.collective_rp
 class _ReplyRound:
     """The replies to one RPC, read from all queues at once. A late one is read and dropped."""
 
-    def __init__(self, queues: list[Any]) -> None:
+    def __init__(self, queues: list[MessageQueue]) -> None:
         self._queues = queues
-        self._replies: list[Future[Any]] = []
+        self._replies: list[Future[Reply]] = []
 
-    def reply_of(self, index: int, timeout: float | None, options: dict[str, Any]) -> Any:
+    def reply_of(self, index: int, timeout: float | None, options: dict[str, Any]) -> Reply:
         # Not earlier: the executor first collects the replies of steps that are still in flight.
         self._replies = self._replies or [_read_in_thread(q, options) for q in self._queues]
         deadline = None if timeout is None else monotonic() + timeout
@@ -44,7 +50,7 @@ class _ReplyRound:
             if not wait(pending, left, FIRST_COMPLETED).done:
                 raise TimeoutError
 
-    def queues_afterwards(self) -> list[Any]:
+    def queues_afterwards(self) -> list[MessageQueue]:
         if not self._replies:
             return self._queues
         pairs = zip(self._queues, self._replies, strict=True)
@@ -56,27 +62,27 @@ class _ReplyRound:
 class _QueueInRound:
     """A worker's queue during one RPC, whose reply comes from the round."""
 
-    def __init__(self, this_round: _ReplyRound, index: int, queue: Any) -> None:
+    def __init__(self, this_round: _ReplyRound, index: int, queue: MessageQueue) -> None:
         self._round, self._index, self._queue = this_round, index, queue
 
     def __getattr__(self, name: str) -> Any:
         # The executor's monitor shuts the queues down when a worker dies.
         return getattr(self._queue, name)
 
-    def dequeue(self, timeout: float | None = None, **options: Any) -> Any:
+    def dequeue(self, timeout: float | None = None, **options: object) -> Reply:
         return self._round.reply_of(self._index, timeout, options)
 
 
 class _QueueBehind:
     """A queue that still owes the reply to an earlier call."""
 
-    def __init__(self, queue: Any, owed: Future[Any]) -> None:
+    def __init__(self, queue: MessageQueue, owed: Future[Reply]) -> None:
         self.queue, self._owed = queue, owed
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.queue, name)
 
-    def dequeue(self, timeout: float | None = None, **options: Any) -> Any:
+    def dequeue(self, timeout: float | None = None, **options: object) -> Reply:
         if not wait([self._owed], timeout).done:
             raise TimeoutError
         return self.queue.dequeue(timeout=timeout, **options)
@@ -84,18 +90,18 @@ class _QueueBehind:
     def readable(self) -> bool:
         return self._owed.done() and bool(self.queue.readable())
 
-    def spin_until_readable(self, *args: Any) -> None:
+    def spin_until_readable(self, *args: object) -> None:
         if self._owed.done():
             self.queue.spin_until_readable(*args)
 
 
-def _bare(queue: Any) -> Any:
+def _bare(queue: MessageQueue) -> MessageQueue:
     return _bare(queue.queue) if isinstance(queue, _QueueBehind) else queue
 
 
-def _read_in_thread(queue: Any, options: dict[str, Any]) -> Future[Any]:
+def _read_in_thread(queue: MessageQueue, options: dict[str, Any]) -> Future[Reply]:
     # Polling with a timeout would not do: it can give up halfway through a large reply.
-    reply: Future[Any] = Future()
+    reply: Future[Reply] = Future()
 
     def read() -> None:
         try:
@@ -107,18 +113,19 @@ def _read_in_thread(queue: Any, options: dict[str, Any]) -> Future[Any]:
     return reply
 
 
-def _guard(executor: Any) -> None:
+def _guard(executor: Executor) -> None:
     collective_rpc = executor.collective_rpc
 
-    def guarded(method: Any, timeout: float | None = None, *args: Any, **kwargs: Any) -> Any:
+    def guarded(
+        method: object, timeout: float | None = None, *args: object, **kwargs: object
+    ) -> object:
         queues = executor.response_mqs
         is_step = len(args) > 2 or not kwargs.keys() <= {"args", "kwargs"}
         if is_step or (len(queues) == 1 and timeout is None):
             return collective_rpc(method, timeout, *args, **kwargs)
         this_round = _ReplyRound(queues)
-        stand_ins = executor.response_mqs = [
-            _QueueInRound(this_round, *each) for each in enumerate(queues)
-        ]
+        executor.response_mqs = [_QueueInRound(this_round, *each) for each in enumerate(queues)]
+        stand_ins = executor.response_mqs
         try:
             return collective_rpc(method, timeout, *args, **kwargs)
         finally:
@@ -130,7 +137,7 @@ def _guard(executor: Any) -> None:
 
 
 def _guard_executor(init: Method) -> Method:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+    def wrapper(self: EngineCore, *args: object, **kwargs: object) -> None:
         init(self, *args, **kwargs)
         # Only this engine's executor, and only if it runs the code whose shape was checked.
         reader = type(self.model_executor).collective_rpc.__qualname__

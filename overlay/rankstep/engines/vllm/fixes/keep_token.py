@@ -9,10 +9,11 @@ Not needed from vLLM 0.22, which counts the tokens in flight.
 
 from __future__ import annotations
 
-from typing import Any
-
 from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+)
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -24,7 +25,7 @@ _RELIED_ON = (
 
 
 def _spare_settled_requests(reset_prefix_cache: Method) -> Method:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: EngineCore, *args: object, **kwargs: object) -> object:
         # A custom scheduler may have no such list.
         running = getattr(self.scheduler, "running", ()) if agreed(self, KEEP_TOKEN.name) else ()
         settled = [

@@ -8,32 +8,36 @@ Still needed on vLLM 0.35.
 
 from __future__ import annotations
 
-from typing import Any
-
 from rankstep.engines.vllm.eras import needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
 from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS, runs_kept_requests
+from rankstep.engines.vllm.state import (
+    state_of,
+)
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+)
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
 
 def _notice_repeat(pause_scheduler: Method) -> Method:
-    def wrapper(self: Any, mode: str = "abort", *args: Any, **kwargs: Any) -> Any:
-        voted = self.ignore_start_dp_wave and not self.pending_pause
-        self._rankstep_repeat = (
+    def wrapper(self: EngineCore, mode: str = "abort", *args: object, **kwargs: object) -> object:
+        state, voted = state_of(self), self.ignore_start_dp_wave and not self.pending_pause
+        state.in_repeated_pause = (
             voted and not runs_kept_requests(self, mode) and agreed(self, LOCAL_REPEAT.name)
         )
         try:
             return pause_scheduler(self, mode, *args, **kwargs)
         finally:
-            self._rankstep_repeat = False
+            state.in_repeated_pause = False
 
     return wrapper
 
 
 def _without_vote_on_repeat(pause_complete: Method) -> Method:
-    def wrapper(self: Any) -> Any:
-        if getattr(self, "_rankstep_repeat", False):
+    def wrapper(self: EngineCore) -> object:
+        if state_of(self).in_repeated_pause:
             return not self.has_work()
         return pause_complete(self)
 

@@ -13,12 +13,14 @@ import asyncio
 import contextlib
 import sys
 import weakref
-from typing import Any
 
 from rankstep.engines.vllm.eras import CLIENT_MODULE
 from rankstep.engines.vllm.fixes.announce import ANNOUNCE, WAVE_OVERDUE
 from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL, RollCall, after_roll_call, roll_of
 from rankstep.engines.vllm.fixes.turns.messages import Kind, kind_of
+from rankstep.engines.vllm.upstream import (
+    CoreClient,
+)
 from rankstep.patching.fix import Fix, Method, Wrap
 
 _LEAVES_PAUSED = {Kind.PAUSE: True, Kind.SLEEP: True, Kind.RESUME: False, Kind.WAKE: False}
@@ -28,14 +30,14 @@ _OVERDUE_SECONDS = 1.0
 class _FirstReqFilter:
     """The client's socket without FIRST_REQ. Elastic EP's messages still pass."""
 
-    def __init__(self, client: Any, roll: RollCall) -> None:
+    def __init__(self, client: CoreClient, roll: RollCall) -> None:
         self._socket = client.first_req_send_socket
-        self._client: Any = weakref.proxy(client)
+        self._client: CoreClient = weakref.proxy(client)
         self._roll = roll
         self.paused_by_this_client = False
         self._watch: asyncio.TimerHandle | None = None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._socket, name)
 
     async def send(self, message: bytes) -> None:
@@ -65,7 +67,7 @@ class _FirstReqFilter:
 
 
 def _install_filter(init: Method) -> Method:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+    def wrapper(self: CoreClient, *args: object, **kwargs: object) -> None:
         init(self, *args, **kwargs)
         if roll := roll_of(self):
             self.first_req_send_socket = _FirstReqFilter(self, roll)
@@ -74,7 +76,7 @@ def _install_filter(init: Method) -> Method:
 
 
 def _watch_control_calls(call_utility_async: Method) -> Method:
-    async def wrapper(self: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    async def wrapper(self: CoreClient, method: str, *args: object, **kwargs: object) -> object:
         socket, kind = getattr(self, "first_req_send_socket", None), kind_of(method)
         if isinstance(socket, _FirstReqFilter) and kind in _LEAVES_PAUSED:
             socket.paused_by_this_client = _LEAVES_PAUSED[kind]

@@ -11,11 +11,17 @@ import contextlib
 import time
 import types
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from rankstep.engines.vllm.eras import CLIENT, needed_in
 from rankstep.engines.vllm.fixes.fast_pause import FAST_PAUSE
 from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL, after_roll_call, roll_of
+from rankstep.engines.vllm.state import (
+    client_state_of,
+)
+from rankstep.engines.vllm.upstream import (
+    AsyncLLM,
+    CoreClient,
+)
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -31,10 +37,10 @@ _HOPS = 16
 # Only a resume that comes at once can keep the output handler busy for this long.
 _MOST_SECONDS = 1.0
 
-_Wait = Callable[[Any, float], Awaitable[None]]
+_Wait = Callable[[AsyncLLM, float], Awaitable[None]]
 
 
-async def _until_outputs_are_delivered(llm: Any, _: float) -> None:
+async def _until_outputs_are_delivered(llm: AsyncLLM, _: float) -> None:
     """An engine sends its last outputs before its reply, so they are in the queue by now."""
     queue, handler = llm.engine_core.outputs_queue, llm.output_handler
     deadline = time.monotonic() + _MOST_SECONDS
@@ -49,17 +55,18 @@ async def _until_outputs_are_delivered(llm: Any, _: float) -> None:
 class _WakeDrains:
     """A setter for the client's `engines_running`. Without `__get__`, reads are as before."""
 
-    def __set__(self, client: Any, running: bool) -> None:
+    def __set__(self, client: CoreClient, running: bool) -> None:
         vars(client)["engines_running"] = running
-        for idle in () if running else vars(client).get("_rankstep_drains", ()):
-            idle.set()
+        if not running and (state := client_state_of(client)):
+            for idle in state.drains:
+                idle.set()
 
 
-async def _until_engines_are_idle(llm: Any, seconds: float) -> None:
+async def _until_engines_are_idle(llm: AsyncLLM, seconds: float) -> None:
     client = llm.engine_core
     if not hasattr(type(client), "engines_running"):
-        type(client).engines_running = _WakeDrains()
-    drains, idle = vars(client).setdefault("_rankstep_drains", set()), asyncio.Event()
+        type(client).engines_running = _WakeDrains()  # type: ignore[assignment]
+    drains, idle = client._rankstep.drains, asyncio.Event()
     drains.add(idle)
     try:
         with contextlib.suppress(asyncio.TimeoutError):
@@ -71,16 +78,16 @@ async def _until_engines_are_idle(llm: Any, seconds: float) -> None:
 class _PrivateAsyncio:
     """The `asyncio` module with another `sleep`."""
 
-    def __init__(self, llm: Any, wait: _Wait) -> None:
+    def __init__(self, llm: AsyncLLM, wait: _Wait) -> None:
         self.sleep = types.MethodType(wait, llm)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(asyncio, name)
 
 
 def _instead_of_sleeping(wait: _Wait) -> Callable[[Method], Method]:
     def around(method: Method) -> Method:
-        async def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        async def wrapper(self: AsyncLLM, *args: object, **kwargs: object) -> object:
             roll = roll_of(self.engine_core)
             if not roll or NO_SLEEPS.name not in roll.in_force or hasattr(method, "__wrapped__"):
                 return await method(self, *args, **kwargs)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from rankstep.engines.vllm.eras import CORE, DP_ENGINE
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+)
 
 # The busy loop and its waves, on which every rule about pausing relies.
 LOOP_FUNCTIONS = (
@@ -23,26 +24,26 @@ LOOP_FUNCTIONS = (
 )
 
 
-def pauses_by_vote(engine: Any) -> bool:
+def pauses_by_vote(engine: EngineCore) -> bool:
     """True from 0.21, where a pause ends in a vote and a resume in a barrier."""
     return hasattr(engine, "pending_pause")
 
 
-def is_asleep(engine: Any) -> bool:
+def is_asleep(engine: EngineCore) -> bool:
     return bool(engine.model_executor.is_sleeping)
 
 
-def checkpoint_phase(engine: Any) -> str:
+def checkpoint_phase(engine: EngineCore) -> str:
     """Upstream refuses to sleep unless RUNNING, and to wake or resume before it restores."""
     state = getattr(engine, "_checkpoint_state", None)
     return "RUNNING" if state is None else str(state.name)
 
 
-def awaits_restore(engine: Any) -> bool:
+def awaits_restore(engine: EngineCore) -> bool:
     return checkpoint_phase(engine) != "RUNNING" and not engine._checkpoint_state.is_restored
 
 
-def runs_kept_requests(engine: Any, mode: object) -> bool:
+def runs_kept_requests(engine: EngineCore, mode: object) -> bool:
     """After keep, a wait runs the kept requests to their end, which takes every rank."""
     keeps = engine.scheduler.pause_state.name == "PAUSED_ALL"
     return mode == "wait" and keeps and not is_asleep(engine)

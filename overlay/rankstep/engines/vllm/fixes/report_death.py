@@ -10,11 +10,13 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from typing import Any
 
 from rankstep.engines.vllm.eras import CLIENT, CLIENT_MODULE, needed_in
 from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL, after_roll_call, roll_of
 from rankstep.engines.vllm.fixes.turns.messages import Kind, kind_of
+from rankstep.engines.vllm.upstream import (
+    CoreClient,
+)
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -22,7 +24,7 @@ _RELIED_ON = (*ROLL_CALL.relies_on, f"{CLIENT}:_process_utility_output")
 _WATCH_SECONDS = 1.0
 
 
-def _death(client: Any, *, needs_waves: bool) -> Exception | None:
+def _death(client: CoreClient, *, needs_waves: bool) -> Exception | None:
     resources = client.resources
     reader, coordinator = resources.output_queue_task, resources.coordinator
     if resources.engine_dead or (reader is not None and reader.done()):
@@ -35,7 +37,7 @@ def _death(client: Any, *, needs_waves: bool) -> Exception | None:
 
 
 def _watch_meanwhile(call_utility_async: Method) -> Method:
-    async def wrapper(self: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    async def wrapper(self: CoreClient, method: str, *args: object, **kwargs: object) -> object:
         roll, kind, loop = roll_of(self), kind_of(method), asyncio.get_running_loop()
         if roll is None:
             return await call_utility_async(self, method, *args, **kwargs)

@@ -8,17 +8,18 @@ Not needed from vLLM 0.35 (https://github.com/vllm-project/vllm/issues/55229).
 
 from __future__ import annotations
 
-from typing import Any
-
 from rankstep.engines.vllm.eras import needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
 from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+)
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
 
 def _only_when_paused(resume_scheduler: Method) -> Method:
-    def wrapper(self: Any) -> Any:
+    def wrapper(self: EngineCore) -> object:
         # During a pause's vote, upstream's own error is the answer.
         if self.pending_pause or self.ignore_start_dp_wave or not agreed(self, RESUME_GUARD.name):
             return resume_scheduler(self)

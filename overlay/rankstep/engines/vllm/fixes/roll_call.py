@@ -15,6 +15,13 @@ from rankstep.engines.vllm.fixes.agree import AGREE, ROLL_CALL_METHOD, planned_f
 from rankstep.engines.vllm.fixes.coexist import weigh_rivals
 from rankstep.engines.vllm.fixes.scope import has_waves, untested_feature
 from rankstep.engines.vllm.ledger import LEDGER
+from rankstep.engines.vllm.state import (
+    ClientState,
+    client_state_of,
+)
+from rankstep.engines.vllm.upstream import (
+    CoreClient,
+)
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -31,10 +38,10 @@ def after_roll_call(fix: Fix) -> Fix:
 class RollCall:
     """A front end's first call to its engines, and the fixes that it confirmed."""
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: CoreClient) -> None:
         self.in_force: frozenset[str] = frozenset()
         # A cycle would put off the finalizer that stops the engines when the client is dropped.
-        self._client: Any = weakref.proxy(client)
+        self._client: CoreClient = weakref.proxy(client)
         self._task: asyncio.Task[None] | None = None
         self._waiters = 0
 
@@ -82,14 +89,14 @@ class RollCall:
         LEDGER.settle(f"front end {self._client.client_index}", confirmed)
 
 
-def roll_of(client: Any) -> RollCall | None:
+def roll_of(client: CoreClient) -> RollCall | None:
     """None for a client that stays stock."""
-    roll: RollCall | None = getattr(client, "_rankstep_roll", None)
-    return roll
+    state = client_state_of(client)
+    return state.roll if state else None
 
 
 def _start_after(init: Method) -> Method:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> None:
+    def wrapper(self: CoreClient, *args: object, **kwargs: object) -> None:
         init(self, *args, **kwargs)
         if not has_waves(self.vllm_config):
             return
@@ -98,14 +105,14 @@ def _start_after(init: Method) -> Method:
             LEDGER.leave_out(active, f"{feature} is on")
         else:
             LEDGER.leave_out_each(weigh_rivals((ROLL_CALL, *_CLIENT_FIXES), type(self)).lost)
-            self._rankstep_roll = RollCall(self)
-            self._rankstep_roll.start()
+            self._rankstep = ClientState(RollCall(self))
+            self._rankstep.roll.start()
 
     return wrapper
 
 
 def _wait_for_roll(call_utility_async: Method) -> Method:
-    async def wrapper(self: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    async def wrapper(self: CoreClient, method: str, *args: object, **kwargs: object) -> object:
         if method != ROLL_CALL_METHOD and (roll := roll_of(self)):
             await roll.finished()
         return await call_utility_async(self, method, *args, **kwargs)

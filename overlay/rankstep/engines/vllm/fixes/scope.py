@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from rankstep.engines.vllm.upstream import (
+    VllmConfig,
+)
 
 # Both move pause and wave state between ranks by means of their own, and neither has been run.
 _UNTESTED_FEATURES = {
@@ -11,12 +13,12 @@ _UNTESTED_FEATURES = {
 }
 
 
-def has_waves(vllm_config: Any) -> bool:
+def has_waves(vllm_config: VllmConfig) -> bool:
     """The ranks of a dense model are independent, so there is nothing to fix."""
     return bool(vllm_config.model_config.is_moe)
 
 
-def untested_feature(vllm_config: Any) -> str | None:
+def untested_feature(vllm_config: VllmConfig) -> str | None:
     parallel = vllm_config.parallel_config
     return next(
         (name for key, name in _UNTESTED_FEATURES.items() if getattr(parallel, key, 0)), None

@@ -9,7 +9,7 @@ Still needed on vLLM 0.35.
 
 from __future__ import annotations
 
-from typing import Any
+from enum import Enum
 
 from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
@@ -18,6 +18,13 @@ from rankstep.engines.vllm.fixes.queries import (
     awaits_restore,
     is_asleep,
     pauses_by_vote,
+)
+from rankstep.engines.vllm.state import (
+    state_of,
+)
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+    Payload,
 )
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
@@ -31,7 +38,7 @@ _RELIED_ON = (
 
 
 def _only_when_awake(resume_scheduler: Method) -> Method:
-    def wrapper(self: Any) -> Any:
+    def wrapper(self: EngineCore) -> object:
         if not (agreed(self, SLEEP_GUARD.name) and is_asleep(self)) or awaits_restore(self):
             return resume_scheduler(self)
         # From 0.33 a pause turns requests away. A resume admits them; they wait for the wake-up.
@@ -43,14 +50,16 @@ def _only_when_awake(resume_scheduler: Method) -> Method:
 
 
 def _keep_start_until_awake(handle_client_request: Method) -> Method:
-    def wrapper(self: Any, request_type: Any, request: Any) -> Any:
-        if pauses_by_vote(self) or not agreed(self, SLEEP_GUARD.name):
+    def wrapper(self: EngineCore, request_type: Enum, request: Payload) -> object:
+        state = state_of(self)
+        if pauses_by_vote(self) or SLEEP_GUARD.name not in state.agreed:
             return handle_client_request(self, request_type, request)
         if request_type.name == "START_DP_WAVE" and is_asleep(self):
-            self._rankstep_kept_start = (request_type, request)
+            state.kept_start = (request_type, request)
             return None
         result = handle_client_request(self, request_type, request)
-        if not is_asleep(self) and (start := vars(self).pop("_rankstep_kept_start", None)):
+        if not is_asleep(self) and (start := state.kept_start):
+            state.kept_start = None
             handle_client_request(self, *start)
         return result
 

@@ -9,16 +9,23 @@ Still needed on vLLM 0.35.
 from __future__ import annotations
 
 import functools
-from typing import Any
+from enum import Enum
 
 from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
-from rankstep.engines.vllm.fixes.agree import agreed, by_agreement
+from rankstep.engines.vllm.fixes.agree import by_agreement
 from rankstep.engines.vllm.fixes.announce import ANNOUNCE
 from rankstep.engines.vllm.fixes.local_repeat import LOCAL_REPEAT
 from rankstep.engines.vllm.fixes.resume_guard import RESUME_GUARD
 from rankstep.engines.vllm.fixes.sleep_guard import SLEEP_GUARD
 from rankstep.engines.vllm.fixes.turns.messages import Message
 from rankstep.engines.vllm.fixes.turns.sequencer import Sequencer
+from rankstep.engines.vllm.state import (
+    state_of,
+)
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+    Payload,
+)
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -34,22 +41,27 @@ _RELIED_ON = (
 
 
 def _through_sequencer(handle_client_request: Method) -> Method:
-    def wrapper(self: Any, request_type: Any, request: Any) -> Any:
-        if not agreed(self, TAKE_TURNS.name):
+    def wrapper(self: EngineCore, request_type: Enum, request: Payload) -> object:
+        state = state_of(self)
+        if TAKE_TURNS.name not in state.agreed:
             return handle_client_request(self, request_type, request)
         upstream = functools.partial(handle_client_request, self, request_type)
-        return self._rankstep_sequencer.receive(Message.read(request_type.name, request, upstream))
+        assert state.sequencer, "the loop reads its input through the other wrapper"
+        state.sequencer.receive(Message.read(request_type.name, request, upstream))
+        return None
 
     return wrapper
 
 
 def _then_run_what_is_due(process_input_queue: Method) -> Method:
-    def wrapper(self: Any) -> Any:
-        if not agreed(self, TAKE_TURNS.name):
+    def wrapper(self: EngineCore) -> object:
+        state = state_of(self)
+        if TAKE_TURNS.name not in state.agreed:
             return process_input_queue(self)
-        if not hasattr(self, "_rankstep_sequencer"):
-            self._rankstep_sequencer = Sequencer(self)
-        return self._rankstep_sequencer.between_steps(functools.partial(process_input_queue, self))
+        if state.sequencer is None:
+            state.sequencer = Sequencer(self)
+        state.sequencer.between_steps(functools.partial(process_input_queue, self))
+        return None
 
     return wrapper
 

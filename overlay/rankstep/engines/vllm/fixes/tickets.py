@@ -8,12 +8,13 @@ Still needed on vLLM 0.35.
 
 from __future__ import annotations
 
-from typing import Any
-
 from rankstep.engines.vllm.eras import CLIENT, CLIENT_MODULE, needed_in
 from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL, after_roll_call, roll_of
 from rankstep.engines.vllm.fixes.take_turns import TAKE_TURNS
 from rankstep.engines.vllm.fixes.turns.messages import with_ticket
+from rankstep.engines.vllm.upstream import (
+    CoreClient,
+)
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -24,7 +25,7 @@ _RELIED_ON = (
 
 
 def _add_ticket(call_every_engine: Method) -> Method:
-    async def wrapper(self: Any, method: str, *args: Any) -> Any:
+    async def wrapper(self: CoreClient, method: str, *args: object) -> object:
         if roll := roll_of(self):
             await roll.finished()
             ranks = self.vllm_config.parallel_config.data_parallel_size

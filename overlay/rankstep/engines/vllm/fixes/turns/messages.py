@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+from rankstep.engines.vllm.upstream import (
+    Payload,
+)
+
 
 class Kind(Enum):
     """The kinds of control call: those that can lead a rank into a collective."""
@@ -56,12 +60,12 @@ class Message:
     """What an engine has read: a request, an abort, a utility call or a wake-up."""
 
     type: str
-    request: Any
-    upstream: Callable[[Any], Any]
+    request: Payload
+    upstream: Callable[[Payload], object]
     # An abort does not say who sent it.
     front_end: int | None = None
     method: str = ""
-    args: Sequence[Any] = ()
+    args: Sequence[object] = ()
     kind: Kind | None = None
     # Only a call that has gone to every rank has one.
     ticket: str = ""
@@ -70,7 +74,7 @@ class Message:
     answered: bool = False
 
     @classmethod
-    def read(cls, type: str, request: Any, upstream: Callable[[Any], Any]) -> Message:
+    def read(cls, type: str, request: Payload, upstream: Callable[[Payload], object]) -> Message:
         if type != "UTILITY":
             return cls(type, request, upstream, request[0].client_index if type == "ADD" else None)
         front_end, call_id, name, args = request

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from rankstep.engines.vllm.eras import ENGINE_MODULE
 from rankstep.engines.vllm.fixes.agree import agreed
@@ -15,13 +14,16 @@ from rankstep.engines.vllm.fixes.turns.agenda import Agenda
 from rankstep.engines.vllm.fixes.turns.meeting import Meetings, Waiting
 from rankstep.engines.vllm.fixes.turns.messages import Message
 from rankstep.engines.vllm.fixes.turns.store import Store
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+)
 from rankstep.patching.settings import read_peer_timeout
 
 
 class EngineRank:
     """One engine, with its links to the group."""
 
-    def __init__(self, engine: Any, on_silence: Callable[[], None]) -> None:
+    def __init__(self, engine: EngineCore, on_silence: Callable[[], None]) -> None:
         self.engine = engine
         self.peer_timeout = read_peer_timeout()
         self.holds = agreed(engine, HOLD.name)
@@ -45,7 +47,7 @@ class EngineRank:
             getattr(self.engine, message.method)(*message.args)
         announce_if_due(self.engine)
 
-    def answer(self, call: Message, result: Any) -> None:
+    def answer(self, call: Message, result: object) -> None:
         self._send(call, result=sys.modules[ENGINE_MODULE].UtilityResult(result))
 
     def refuse(self, call: Message, error: object) -> None:
@@ -69,7 +71,7 @@ class EngineRank:
                 delattr(self.engine, name)
             vars(self.engine).update(before)
 
-    def _send(self, call: Message, **outcome: Any) -> None:
+    def _send(self, call: Message, **outcome: object) -> None:
         if not call.answered:
             call.answered = True
             vllm = sys.modules[ENGINE_MODULE]

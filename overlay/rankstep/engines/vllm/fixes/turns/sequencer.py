@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 from rankstep.engines.vllm.fixes.queries import is_asleep
 from rankstep.engines.vllm.fixes.turns.meeting import Waiting
 from rankstep.engines.vllm.fixes.turns.messages import Kind, Message
 from rankstep.engines.vllm.fixes.turns.rank import EngineRank
 from rankstep.engines.vllm.fixes.turns.steps import run_rpc, take_turn
+from rankstep.engines.vllm.upstream import (
+    EngineCore,
+)
 from rankstep.patching.ledger import say
 
 _QUEUED_TYPES = ("ADD", "ABORT", "UTILITY")
@@ -22,7 +24,7 @@ _SHORTEST_NAP_SECONDS, _LONGEST_NAP_SECONDS = 0.0003, 0.02
 class Sequencer:
     """The queue of an engine's messages, which it runs between two steps."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: EngineCore) -> None:
         self._engine = engine
         self._rank = EngineRank(engine, self._give_up_on_store)
         self._agenda = self._rank.agenda

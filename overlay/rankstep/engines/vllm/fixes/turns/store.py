@@ -12,17 +12,23 @@ import queue
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, TimeoutError
-from typing import Any
+from typing import Any, TypeVar
+
+from rankstep.engines.vllm.upstream import (
+    TCPStore,
+)
 
 LogEntry = list[Any]
+_Job = tuple[Callable[[], object], Future[Any]]
+_T = TypeVar("_T")
 
 
 class Store:
     """One rank's connection. What it asks for is done in order."""
 
-    def __init__(self, tcp_store: Any, timeout: float, on_silence: Callable[[], None]) -> None:
+    def __init__(self, tcp_store: TCPStore, timeout: float, on_silence: Callable[[], None]) -> None:
         self._tcp_store, self._timeout, self._on_silence = tcp_store, timeout, on_silence
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="rankstep-store", daemon=True).start()
 
     def choose(self, key: str, proposal: str) -> str:
@@ -49,7 +55,7 @@ class Store:
 
         self._submit(count_and_delete)
 
-    def _ask(self, job: Callable[[], Any]) -> Any:
+    def _ask(self, job: Callable[[], bytes]) -> bytes:
         answer = self._submit(job)
         with contextlib.suppress(TimeoutError):
             return answer.result(self._timeout)
@@ -57,8 +63,8 @@ class Store:
         # A peer may yet act on what this rank has sent, so it cannot go on without the answer.
         return answer.result()
 
-    def _submit(self, job: Callable[[], Any]) -> Future[Any]:
-        answer: Future[Any] = Future()
+    def _submit(self, job: Callable[[], _T]) -> Future[_T]:
+        answer: Future[_T] = Future()
         self._jobs.put((job, answer))
         return answer
 

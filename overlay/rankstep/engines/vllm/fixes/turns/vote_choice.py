@@ -7,9 +7,10 @@ none does, however far a host runs ahead of its device. ci/model/early_vote.pml 
 
 from __future__ import annotations
 
-from typing import Any
-
 from rankstep.engines.vllm.fixes.turns.brief_wait import wait_briefly
+from rankstep.engines.vllm.upstream import (
+    TCPStore,
+)
 
 _SKIP, _FORWARD, _VOTE, _GO_ON = "skip", "forward", "vote", "go on"
 
@@ -17,7 +18,7 @@ _SKIP, _FORWARD, _VOTE, _GO_ON = "skip", "forward", "vote", "go on"
 class VoteChoice:
     """The ranks' choice, at one step, of whether to vote early."""
 
-    def __init__(self, store: Any, size: int, step: int, grace_seconds: float) -> None:
+    def __init__(self, store: TCPStore, size: int, step: int, grace_seconds: float) -> None:
         """Post this rank's wish, before the step's forward."""
         self._store, self._size = store, size
         self._count_key, self._choice_key = (f"rankstep/stop/{step}/{k}" for k in ("n", "choice"))
