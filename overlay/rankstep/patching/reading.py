@@ -10,7 +10,6 @@ import inspect
 import linecache
 from collections.abc import Iterator
 from types import CodeType
-from typing import Any
 
 from rankstep.patching.fix import Method
 
@@ -102,7 +101,7 @@ def _look_up(dotted_name: str, function: Method) -> object | None:
     return functools.reduce(lambda o, name: inspect.getattr_static(o, name, None), rest, start)
 
 
-def _scope_of(function: Method) -> dict[str, Any]:
+def _scope_of(function: Method) -> dict[str, object]:
     scope = dict(function.__globals__)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):

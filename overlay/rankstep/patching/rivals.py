@@ -30,7 +30,7 @@ class Rival:
     owner: type
     method: str
     # The outermost first. The last is the one at fault.
-    layers: tuple[Any, ...]
+    layers: tuple[object, ...]
 
     @property
     def package(self) -> str:
@@ -52,7 +52,7 @@ class Rival:
         ours = ours or inherited(self.owner, self.method)
 
         @functools.wraps(theirs)
-        def switch(instance: Any, *args: Any, **kwargs: Any) -> Any:
+        def switch(instance: object, *args: object, **kwargs: object) -> object:
             return (ours if when(instance) else theirs).__get__(instance)(*args, **kwargs)
 
         setattr(self.owner, self.method, switch)
@@ -71,7 +71,7 @@ def imported_class(module: str, name: str) -> type | None:
     return found[-1] if found else None
 
 
-def package_of(layer: Any) -> str:
+def package_of(layer: object) -> str:
     # Not `__module__`, which `functools.wraps` overwrites.
     module = getattr(layer, "__globals__", {}).get("__name__") or type(layer).__module__
     return str(module).partition(".")[0]
@@ -107,7 +107,7 @@ def _examine(live: type, owner: type, name: str, package: str, managed: Set[str]
         foreign = inspect.isfunction(core) and not origin_of(core).startswith(package)
         return Rival(owner, name, (core,)) if foreign else None
     goals = [own] if own else [SUPER, *_next_in_line(live, owner, name)]
-    layers: list[Any] = []
+    layers: list[object] = []
     layer = top
     while not any(layer is goal for goal in goals):
         beneath = getattr(layer, "__wrapped__", None)
@@ -124,7 +124,7 @@ def _examine(live: type, owner: type, name: str, package: str, managed: Set[str]
     return None
 
 
-def _next_in_line(live: type, owner: type, name: str) -> list[Any]:
+def _next_in_line(live: type, owner: type, name: str) -> list[object]:
     """What `owner` would inherit, now and as imported."""
     parents = live.__mro__[live.__mro__.index(owner) + 1 :]
     views = (map(vars, parents), (_AS_IMPORTED.get(parent, {}) for parent in parents))

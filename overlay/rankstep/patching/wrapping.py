@@ -44,7 +44,7 @@ def inherited(owner: type, name: str) -> Method:
     """Looks it up at each call, so that another project's later patch of a parent still runs."""
 
     @functools.wraps(getattr(owner, name))
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: Any, *args: object, **kwargs: object) -> object:
         parents: Any = super(owner, self)
         return getattr(parents, name)(*args, **kwargs)
 

@@ -37,7 +37,7 @@ class RecordWriter:
             os.close(self._descriptor)
             raise
 
-    def write(self, record: dict[str, Any]) -> None:
+    def write(self, record: dict[str, object]) -> None:
         body = json.dumps(record, separators=(",", ":"), default=str).encode()
         if len(body) > SLOT_BYTES - _LONGEST_HEADER:
             raise ValueError(f"a record of {len(body)} bytes does not fit")

@@ -12,9 +12,8 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from rankstep import __version__
 from rankstep.patching.ledger import Ledger, say
@@ -35,15 +34,15 @@ class Recorder:
     def __init__(
         self,
         folder: Path,
-        identity: dict[str, Any],
+        identity: Mapping[str, object],
         ledger: Ledger,
-        read_facts: Callable[[bool], dict[str, Any]],
+        read_facts: Callable[[bool], dict[str, object]],
     ) -> None:
         """`identity` has `engine`, `group`, `rank` and `size`. `read_facts` is told of a stall."""
         self.place, self.detail = "idle", ""
         # Each change of place; the steps that are over; those of them that served a purpose.
         self.moves = self.steps = self.useful_steps = 0
-        self.events: deque[dict[str, Any]] = deque(maxlen=_EVENTS)
+        self.events: deque[dict[str, object]] = deque(maxlen=_EVENTS)
         self._read_facts, self._ledger = read_facts, ledger
         name = "{engine}-{group}-{rank}".format(**identity)
         self._path = folder / f"{name}{SUFFIX}"
@@ -59,7 +58,7 @@ class Recorder:
         self._beat = self._still_beats = self._useless_beats = 0
         self._seen = self.moves, self.useful_steps
         self._last_useful_step = 0
-        self._stall: dict[str, Any] | None = None
+        self._stall: dict[str, object] | None = None
         self._stacks, self._ended = "", ""
         self._writer: RecordWriter | None = None
         self._complained = False
@@ -67,7 +66,7 @@ class Recorder:
         self._thread = threading.Thread(target=self._keep_writing, name="rankstep", daemon=True)
         self._thread.start()
 
-    def note(self, what: str, *, at_once: bool = False, **details: Any) -> None:
+    def note(self, what: str, *, at_once: bool = False, **details: object) -> None:
         self.events.append(
             {"t": round(time.time(), 3), "what": what, "step": self.steps, **details}
         )
@@ -109,7 +108,7 @@ class Recorder:
         elif self._stall and self._stall["steps"] != self.steps:
             self._stall, self._stacks = None, ""
 
-    def _record(self) -> dict[str, Any]:
+    def _record(self) -> dict[str, object]:
         stalled = self._still_beats >= STALL_BEATS
         view = {
             "place": self.place,

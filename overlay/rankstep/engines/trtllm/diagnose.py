@@ -25,7 +25,7 @@ class _TunerFacts(TypedDict, total=False):
     tuning: bool
     blocked_in: str
     open_ops: list[str]
-    ops: dict[str, dict[str, Any]]
+    ops: dict[str, _Tally]
 
 
 def describe(record: Record) -> str:
@@ -36,7 +36,7 @@ def describe(record: Record) -> str:
 
 
 def judge(records: list[Record]) -> Finding:
-    stages: dict[Any, list[Record]] = defaultdict(list)
+    stages: dict[int, list[Record]] = defaultdict(list)
     for record in records:
         stages[record.fact("stage") or 0].append(record)
     # A later stage waits for the earlier ones, so only the first that still tunes is judged.

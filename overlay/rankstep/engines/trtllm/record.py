@@ -19,6 +19,13 @@ from typing import Any
 
 from rankstep.engines.trtllm.contract import TUNER_MODULE, WARM_UP_HOMES
 from rankstep.engines.trtllm.ledger import LEDGER
+from rankstep.engines.trtllm.upstream import (
+    ModelEngine,
+    OpConfig,
+    OpRunner,
+    RankMapping,
+    Tuner,
+)
 from rankstep.recorder.recorder import Recorder
 
 MODULES = (TUNER_MODULE, *WARM_UP_HOMES)
@@ -28,16 +35,20 @@ _COLLECTIVE = re.compile(
 )
 # What a launcher gives to all ranks of one start.
 _JOB_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "MASTER_ADDR", "MASTER_PORT")
-_Context = Callable[..., contextlib.AbstractContextManager[Any]]
+_Context = Callable[..., contextlib.AbstractContextManager[None]]
 
 
 class _Watcher:
     """The recorder of this process's tuning, with a tally for each recent op."""
 
-    def __init__(self, folder: Path, mapping: Any) -> None:
+    def __init__(self, folder: Path, mapping: RankMapping) -> None:
         self.ops: dict[str, dict[str, Any]] = {}
         self.open_ops: list[str] = []
-        self.facts: dict[str, Any] = {"stage": mapping.pp_rank, "batch": None, "from_file": False}
+        self.facts: dict[str, object] = {
+            "stage": mapping.pp_rank,
+            "batch": None,
+            "from_file": False,
+        }
         self.thread = threading.get_ident()
         job = [os.environ.get(name, "") for name in _JOB_VARIABLES]
         origin = job if any(job[2:]) or all(job[:2]) else [socket.gethostname(), os.getppid()]
@@ -64,7 +75,7 @@ class _Watcher:
             recorder.moves += 1
 
     @contextlib.contextmanager
-    def warm_up(self, engine: Any, *_: Any, **__: Any) -> Iterator[None]:
+    def warm_up(self, engine: ModelEngine, *_: object, **__: object) -> Iterator[None]:
         self.ops.clear()
         self.facts["batch"] = None
         self.facts["from_file"] = os.path.exists(os.environ.get("TLLM_AUTOTUNER_CACHE_PATH", ""))
@@ -75,7 +86,13 @@ class _Watcher:
 
     @contextlib.contextmanager
     def op(
-        self, tuner: Any, custom_op: str, runners: Any, tuning_config: Any, inputs: Any, **_: Any
+        self,
+        tuner: Tuner,
+        custom_op: str,
+        runners: list[OpRunner],
+        tuning_config: OpConfig,
+        inputs: object,
+        **_: object,
     ) -> Iterator[None]:
         tally = self.ops.pop(custom_op, None) or {"calls": 0, "misses": 0, "failures": 0}
         self.ops = dict([*self.ops.items(), (custom_op, tally)][-_OPS_KEPT:])
@@ -94,7 +111,15 @@ class _Watcher:
             self.open_ops.pop()
 
     @contextlib.contextmanager
-    def tactic(self, tuner: Any, runner: Any, inputs: Any, tactic: Any, *_: Any, **__: Any) -> Any:
+    def tactic(
+        self,
+        tuner: Tuner,
+        runner: OpRunner,
+        inputs: object,
+        tactic: object,
+        *_: object,
+        **__: object,
+    ) -> Iterator[None]:
         try:
             with self.at("tactic", f"tactic {tactic}"):
                 yield
@@ -103,7 +128,7 @@ class _Watcher:
                 self.ops.get(op, {"failures": 0})["failures"] += 1
             raise
 
-    def _read_facts(self, stalled: bool) -> dict[str, Any]:
+    def _read_facts(self, stalled: bool) -> dict[str, object]:
         tuner = sys.modules[TUNER_MODULE].AutoTuner._instance
         return self.facts | {
             "tuning": bool(tuner and tuner.is_tuning_mode),
@@ -121,10 +146,12 @@ class _Watcher:
         return next((call[0].lower() for call in calls if call), "")
 
 
-def _look_up(tuner: Any, op: str, runners: Any, config: Any, inputs: Any) -> dict[str, Any]:
+def _look_up(
+    tuner: Tuner, op: str, runners: list[OpRunner], config: OpConfig, inputs: object
+) -> dict[str, object]:
     search, shapes = tuner.profiling_cache.search_cache, tuple(tuner._get_input_sizes(inputs))
     hit, _, tactic, _ = search(op, runners, shapes, config)
-    seen = {
+    seen: dict[str, object] = {
         "strategy": config.distributed_tuning_strategy.name,
         "runner": str(runners[0].unique_id())[:200],
         "hit": hit,
@@ -143,19 +170,19 @@ _watchers: list[_Watcher] = []
 
 
 def install(module: ModuleType, folder: Path) -> None:
-    def watcher_of(owner: Any) -> _Watcher | None:
+    def watcher_of(owner: Tuner) -> _Watcher | None:
         with contextlib.suppress(Exception):
             if not _watchers:
                 _watchers.append(_Watcher(folder, owner.mapping))
         return _watchers[0] if _watchers else None
 
-    def wrap(owner: Any, name: str, context: _Context, *, only_tuning: bool = False) -> None:
+    def wrap(owner: object, name: str, context: _Context, *, only_tuning: bool = False) -> None:
         method = getattr(owner, name, None)
         if method is None or hasattr(method, "rankstep_records"):
             return
 
         @functools.wraps(method)
-        def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def wrapper(self: Tuner, /, *args: object, **kwargs: object) -> object:
             if (only_tuning and not self.is_tuning_mode) or not (watcher := watcher_of(self)):
                 return method(self, *args, **kwargs)
             if name == "_run_autotuner_warmup" or not watcher.open_ops:

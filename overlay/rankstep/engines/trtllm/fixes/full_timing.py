@@ -8,11 +8,13 @@ Later commits never shorten a MERGE timing.
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from rankstep.engines.trtllm.contract import TUNER_MODULE, judge_tuner, outside
 from rankstep.engines.trtllm.fixes.tuner_vote import TUNER_VOTE
 from rankstep.engines.trtllm.fixes.tuning.call import current_call
+from rankstep.engines.trtllm.upstream import (
+    Tuner,
+)
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -20,7 +22,7 @@ _UPSTREAM_SWITCH = "TLLM_AUTOTUNER_DISABLE_SHORT_PROFILE"
 
 
 def _never_brief(profile_single_kernel: Method) -> Method:
-    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: Tuner, /, *args: object, **kwargs: object) -> object:
         call, before = current_call(), os.environ.get(_UPSTREAM_SWITCH)
         if call is None or call.strategy != "MERGE":
             return profile_single_kernel(self, *args, **kwargs)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from rankstep.engines.trtllm.contract import TUNER_MODULE, judge_tuner, judge_warm_up
@@ -19,6 +20,12 @@ from rankstep.engines.trtllm.fixes.tuning.reconcile import reconcile
 from rankstep.engines.trtllm.fixes.tuning.shared import choose_shared
 from rankstep.engines.trtllm.fixes.tuning.stage import stage_of
 from rankstep.engines.trtllm.ledger import LEDGER
+from rankstep.engines.trtllm.upstream import (
+    OpConfig,
+    OpRunner,
+    OptimizationProfile,
+    Tuner,
+)
 from rankstep.patching.fix import Fix, Method, Wrap
 from rankstep.patching.settings import read_words
 
@@ -26,7 +33,7 @@ _COMMUNICATING_RUNNERS = {"sm100megamoenvfp4runner"}
 
 
 def _vote_when_tuning(choose_one: Method) -> Method:
-    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: Tuner, /, *args: Any, **kwargs: Any) -> object:
         if self.is_tuning_mode:
             return _choose(self, choose_one, *args, **kwargs)
         return choose_one(self, *args, **kwargs)
@@ -35,22 +42,22 @@ def _vote_when_tuning(choose_one: Method) -> Method:
 
 
 def _choose(
-    tuner: Any,
+    tuner: Tuner,
     choose_one: Method,
     /,
     custom_op: str,
-    runners: list[Any],
-    tuning_config: Any,
-    inputs: list[Any],
-    **kwargs: Any,
-) -> Any:
+    runners: list[OpRunner],
+    tuning_config: OpConfig,
+    inputs: object,
+    **kwargs: object,
+) -> object:
     strategy = tuning_config.distributed_tuning_strategy
     capture = getattr(tuner, "_active_capture", None)
     alone = strategy.name == "INDEPENDENT" or not runners or (capture and capture.is_replaying())
     stage = None if alone else stage_of(tuner, tuner._dist)
     if stage and strategy.name == "PARALLEL" and any(map(_communicates, runners)):
         # A copy, because runners share their configuration.
-        merge = type(strategy).MERGE
+        merge = type(strategy)["MERGE"]
         tuning_config = dataclasses.replace(tuning_config, distributed_tuning_strategy=merge)
     upstream = functools.partial(
         choose_one, tuner, custom_op, runners, tuning_config, inputs, **kwargs
@@ -68,7 +75,7 @@ def _choose(
     return choose_shared(stage, call)
 
 
-def _communicates(runner: Any) -> bool:
+def _communicates(runner: OpRunner) -> bool:
     kind: type = type(runner)
     alone = getattr(runner, "world_size", None) == 1
     return _is_listed(kind) and not alone and LEDGER.is_active(LOCKSTEP.name)
@@ -82,7 +89,7 @@ def _is_listed(runner_class: type) -> bool:
 
 
 def _tune_where_voted(should_current_rank_tune: Method) -> Method:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: Tuner, *args: object, **kwargs: object) -> object:
         call = current_call()
         return (call and call.tunes_here) or should_current_rank_tune(self, *args, **kwargs)
 
@@ -91,15 +98,15 @@ def _tune_where_voted(should_current_rank_tune: Method) -> Method:
 
 def _note_profile(profile_runners: Method) -> Method:
     def wrapper(
-        self: Any,
+        self: Tuner,
         /,
         custom_op: str,
-        runners: Any,
-        input_tensors: Any,
-        profile: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+        runners: object,
+        input_tensors: object,
+        profile: OptimizationProfile,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         if call := current_call():
             call.profile_in_hand = call.keys_for(profile.get_opt_shapes())
         return profile_runners(self, custom_op, runners, input_tensors, profile, *args, **kwargs)
@@ -108,7 +115,9 @@ def _note_profile(profile_runners: Method) -> Method:
 
 
 def _deal_as_voted(parallelize_tactics: Method) -> Method:
-    def wrapper(self: Any, all_valid_tactics: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(
+        self: Tuner, all_valid_tactics: Iterable[object], *args: object, **kwargs: object
+    ) -> object:
         call = current_call()
         if call and call.profile_in_hand in call.shares:
             place, tuners = call.shares[call.profile_in_hand]
@@ -119,7 +128,7 @@ def _deal_as_voted(parallelize_tactics: Method) -> Method:
 
 
 def _exchange_as_voted(sync_cache_data: Method) -> Method:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: Tuner, *args: object, **kwargs: object) -> object:
         call = current_call()
         return call.in_place_of_sync() if call else sync_cache_data(self, *args, **kwargs)
 
@@ -127,7 +136,7 @@ def _exchange_as_voted(sync_cache_data: Method) -> Method:
 
 
 def _one_vote_only(needs_rank_agreement: Method) -> Method:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: Tuner, *args: object, **kwargs: object) -> object:
         return current_call() is None and needs_rank_agreement(self, *args, **kwargs)
 
     return wrapper
@@ -135,7 +144,7 @@ def _one_vote_only(needs_rank_agreement: Method) -> Method:
 
 def _reconcile_first(cache_pp_send: Method) -> Method:
     # Wrapped for its place: after the forward, and before the cache is passed on or saved.
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: Tuner, *args: object, **kwargs: object) -> object:
         stage = stage_of(self, self._dist, call_roll=False)
         if stage and stage.in_warm_up:
             reconcile(stage, self)

@@ -7,12 +7,13 @@ Upstream: NVIDIA/TensorRT-LLM#14240; #14126 added the check of the batch.
 
 from __future__ import annotations
 
-from typing import Any
-
 from rankstep.engines.trtllm.contract import WARM_UP_HOMES, judge_warm_up, outside
 from rankstep.engines.trtllm.fixes.tuning.peers import RanksDiverged, name_ranks
 from rankstep.engines.trtllm.fixes.tuning.stage import stage_of
 from rankstep.engines.trtllm.ledger import LEDGER
+from rankstep.engines.trtllm.upstream import (
+    ModelEngine,
+)
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -20,7 +21,7 @@ _FIRST_HOME, _SECOND_HOME = WARM_UP_HOMES
 
 
 def _between_meetings(run_autotuner_warmup: Method) -> Method:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: ModelEngine, *args: object, **kwargs: object) -> object:
         stage = stage_of(self, getattr(self, "dist", None))
         # One home may call the other.
         if stage is None or stage.in_warm_up:
@@ -43,7 +44,7 @@ def _between_meetings(run_autotuner_warmup: Method) -> Method:
 
 
 def _on_all_or_none(create_warmup_request: Method) -> Method:
-    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: ModelEngine, *args: object, **kwargs: object) -> object:
         batch = create_warmup_request(self, *args, **kwargs)
         stage = stage_of(self, getattr(self, "dist", None), call_roll=False)
         if stage and stage.in_warm_up:

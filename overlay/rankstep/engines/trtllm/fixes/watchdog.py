@@ -11,12 +11,18 @@ import os
 import sys
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rankstep.engines.trtllm.contract import TUNER_MODULE, judge_tuner
 from rankstep.engines.trtllm.fixes.tuning.peers import Peers, name_ranks
 from rankstep.engines.trtllm.fixes.tuning.stage import ON_FORMING, stage_of
 from rankstep.engines.trtllm.ledger import LEDGER
+from rankstep.engines.trtllm.upstream import (
+    OpConfig,
+    OpRunner,
+    OptimizationProfile,
+    Tuner,
+)
 from rankstep.patching.fix import Fix, Method, Wrap
 from rankstep.patching.ledger import say
 from rankstep.patching.settings import read_watchdog_seconds
@@ -88,15 +94,15 @@ def _start(peers: Peers) -> None:
 
 def _mark_profile(profile_runners: Method) -> Method:
     def wrapper(
-        self: Any,
+        self: Tuner,
         /,
         custom_op: str,
-        runners: Any,
-        input_tensors: Any,
-        profile: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+        runners: object,
+        input_tensors: object,
+        profile: OptimizationProfile,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         stage = stage_of(self, self._dist, call_roll=False)
         place = f"op {custom_op}, profile {profile.get_opt_shapes()}"
         with stage.peers.progress.at(place) if stage else contextlib.nullcontext():
@@ -109,8 +115,14 @@ def _mark_profile(profile_runners: Method) -> Method:
 
 def _mark_tactic(profile_single_kernel: Method) -> Method:
     def wrapper(
-        self: Any, /, runner: Any, inputs: Any, tactic: Any, tuning_config: Any, **kwargs: Any
-    ) -> Any:
+        self: Tuner,
+        /,
+        runner: OpRunner,
+        inputs: object,
+        tactic: object,
+        tuning_config: OpConfig,
+        **kwargs: object,
+    ) -> object:
         stage = stage_of(self, self._dist, call_roll=False)
         if stage is None:
             return profile_single_kernel(self, runner, inputs, tactic, tuning_config, **kwargs)

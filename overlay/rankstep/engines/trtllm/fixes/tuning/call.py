@@ -6,19 +6,26 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
-# (op, runner's class, runner's id, shapes) -> (runner's index, tactic, time)
-Key = tuple[Any, ...]
-Entry = tuple[int, Any, float]
-Entries = dict[Key, Entry]
+from rankstep.engines.trtllm.upstream import (
+    Entries,
+    Entry,
+    Key,
+    OpConfig,
+    OpRunner,
+    Shapes,
+    Tuner,
+)
+
+_K = TypeVar("_K")
 # A profile is known by its key for each runner.
 Profile = tuple[Key, ...]
 
 
-def best_of(tables: Iterable[dict[Any, Entry]], *, first_decides: bool = False) -> dict[Any, Entry]:
+def best_of(tables: Iterable[dict[_K, Entry]], *, first_decides: bool = False) -> dict[_K, Entry]:
     """As upstream merges: the fastest, and of equals the lowest rank's."""
-    best: dict[Any, Entry] = {}
+    best: dict[_K, Entry] = {}
     for table in tables:
         for key, entry in table.items():
             if key not in best or (not first_decides and entry[-1] < best[key][-1]):
@@ -51,7 +58,7 @@ def opened(call: Call | None) -> Iterator[None]:
 
 
 @contextmanager
-def first_lookup_missing(tuner: Any) -> Iterator[None]:
+def first_lookup_missing(tuner: Tuner) -> Iterator[None]:
     """Send `choose_one` past its early return, up to `cache_pp_recv`, with which tuning begins."""
     cache = tuner.profiling_cache
 
@@ -77,15 +84,15 @@ class Call:
 
     def __init__(
         self,
-        tuner: Any,
+        tuner: Tuner,
         op: str,
-        runners: list[Any],
-        config: Any,
-        inputs: list[Any],
-        upstream: Callable[[], Any],
+        runners: list[OpRunner],
+        config: OpConfig,
+        inputs: object,
+        upstream: Callable[[], object],
     ) -> None:
         self.tuner, self.op, self.runners, self.config = tuner, op, runners, config
-        self.strategy: str = config.distributed_tuning_strategy.name
+        self.strategy = config.distributed_tuning_strategy.name
         self.nested = bool(OPEN_CALLS.stack)
         self._inputs, self._upstream = inputs, upstream
         self._shapes = tuple(tuner._get_input_sizes(inputs))
@@ -97,8 +104,7 @@ class Call:
 
     @property
     def cache(self) -> Entries:
-        entries: Entries = self.tuner.profiling_cache.cache
-        return entries
+        return self.tuner.profiling_cache.cache
 
     @property
     def root_decides(self) -> bool:
@@ -124,7 +130,7 @@ class Call:
         """Equal for calls that differ only in their number of tokens."""
         return tuple(map(self._without_sizes, self.looked_up))
 
-    def keys_for(self, shapes: Any, *, mapped: bool = False) -> Profile:
+    def keys_for(self, shapes: Shapes, *, mapped: bool = False) -> Profile:
         key_of = self.tuner.profiling_cache.get_cache_key
         return tuple(
             key_of(self.op, runner, shapes, self.config, apply_map_to_tuning_buckets=mapped)
@@ -157,7 +163,7 @@ class Call:
         self.tunes_here = True
         self.shares = {profile: (0, 1) for profile in self.profiles if self.is_bucket(profile)}
 
-    def answer(self) -> Any:
+    def answer(self) -> object:
         # Not `opened`, which costs too much for a nested op's repeats.
         OPEN_CALLS.stack.append(self)
         try:
@@ -165,7 +171,7 @@ class Call:
         finally:
             OPEN_CALLS.stack.pop()
 
-    def tune(self) -> Any:
+    def tune(self) -> object:
         with opened(self), first_lookup_missing(self.tuner):
             return self._upstream()
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from rankstep.engines.trtllm.fixes.tuning.call import Call, Entries, Profile
+from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile
 from rankstep.engines.trtllm.fixes.tuning.stage import Stage
+from rankstep.engines.trtllm.upstream import (
+    Entries,
+)
 
 
-def choose_deferred(stage: Stage, call: Call) -> Any:
+def choose_deferred(stage: Stage, call: Call) -> object:
     if call.hit:
         return call.answer()
     call.tuner.cache_pp_recv()

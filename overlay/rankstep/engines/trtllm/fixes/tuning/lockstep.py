@@ -6,16 +6,19 @@ They meet in the op's own collective anyway, so here waiting for every rank is s
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
-from rankstep.engines.trtllm.fixes.tuning.call import Call, Entry, Profile, best_of
+from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile, best_of
 from rankstep.engines.trtllm.fixes.tuning.peers import Peers, RanksDiverged
+from rankstep.engines.trtllm.upstream import (
+    Entry,
+    Shapes,
+)
 
 # Entries by shapes and the runner's place in the list, because a key may hold the rank.
-_Table = dict[tuple[Any, int], Entry]
+_Table = dict[tuple[Shapes, int], Entry]
 
 
-def choose_in_lockstep(peers: Peers, call: Call) -> Any:
+def choose_in_lockstep(peers: Peers, call: Call) -> object:
     subject, hit = f"op {call.op}", call.hit
     reports = peers.meet(subject, (hit, _table(call, [call.looked_up])), optional=hit)
     if all(its_hit for its_hit, _ in reports.values()):
@@ -43,7 +46,7 @@ def choose_in_lockstep(peers: Peers, call: Call) -> Any:
     return call.tune()
 
 
-def _shapes(profile: Profile) -> Any:
+def _shapes(profile: Profile) -> Shapes:
     return profile[0][3]
 
 
@@ -64,7 +67,7 @@ def _adopt(call: Call, profiles: list[Profile], tables: Iterable[_Table]) -> Non
                 call.cache[key] = entry
 
 
-def _describe_lists(op: str, to_time: dict[int, list[Any]]) -> str:
+def _describe_lists(op: str, to_time: dict[int, list[Shapes]]) -> str:
     common = set.intersection(*map(set, to_time.values()))
     lists = "; ".join(
         f"rank {rank} has {len(shapes)}"

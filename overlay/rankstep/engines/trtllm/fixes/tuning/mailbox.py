@@ -13,6 +13,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from rankstep.engines.trtllm.upstream import (
+    TorchStore,
+)
+
 # Above upstream's tags and below MPI's lowest limit. The group's size is added, because a reused
 # worker can meet the same peer in another group.
 _FIRST_TAG = 30_500
@@ -68,7 +72,7 @@ class StoreMailbox:
 
     any_thread = True
 
-    def __init__(self, store: Any, rank: int, group_size: int) -> None:
+    def __init__(self, store: TorchStore, rank: int, group_size: int) -> None:
         self._store, self._rank = store, rank
         self._prefix = f"rankstep/tuning/{group_size}"
         self._sent: Counter[int] = Counter()
@@ -91,14 +95,14 @@ class StoreMailbox:
         return True
 
 
-def find_transport(dist: Any) -> Any:
+def find_transport(dist: object) -> object:
     """The communicator or process group behind upstream's `Distributed`; None if it is unknown."""
     kind: type = type(dist)
     return _transport_getter(kind)()
 
 
 @functools.cache
-def _transport_getter(dist_class: type) -> Callable[[], Any]:
+def _transport_getter(dist_class: type) -> Callable[[], object]:
     # By name: merely reading `dist.tp_comm` can be a collective.
     kinds = {ancestor.__name__ for ancestor in dist_class.__mro__}
     if "MPIDist" in kinds:

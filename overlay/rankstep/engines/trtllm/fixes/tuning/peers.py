@@ -55,7 +55,7 @@ class Peers:
             for address in [address for address in self._inbox if address[0] < self._epoch]:
                 del self._inbox[address]
 
-    def post(self, tag: Hashable, payload: Any, *, waits: bool = False) -> None:
+    def post(self, tag: Hashable, payload: object, *, waits: bool = False) -> None:
         with self._lock:
             self._inbox[self._epoch, tag][self.rank] = payload
             self._send((self._epoch, tag, payload, waits))
@@ -63,7 +63,7 @@ class Peers:
     def post_failure(self, error: BaseException) -> None:
         self.post(_FAILED, repr(error)[:300])
 
-    def post_status(self, status: Any) -> None:
+    def post_status(self, status: object) -> None:
         with self._lock:
             self._send((self._epoch, _STATUS, status, False))
 
@@ -131,7 +131,9 @@ class Peers:
         while not self._has_delivered(ranks):
             time.sleep(0)
 
-    def meet(self, subject: str, payload: Any = None, *, optional: bool = False) -> dict[int, Any]:
+    def meet(
+        self, subject: str, payload: object = None, *, optional: bool = False
+    ) -> dict[int, Any]:
         """Wait for all ranks, and return what each brought.
 
         Where they came for different subjects, those for whom it is `optional` go on with an
@@ -151,7 +153,7 @@ class Peers:
                 places = "; ".join(f"rank {rank} is at {post[0]}" for rank, post in posts.items())
                 raise RanksDiverged(f"the ranks have to tune in step, but {places}")
 
-    def _send(self, message: tuple[int, Hashable, Any, bool]) -> None:
+    def _send(self, message: tuple[int, Hashable, object, bool]) -> None:
         data = pickle.dumps(message)
         for rank in self.others:
             self._mailbox.send(rank, data)

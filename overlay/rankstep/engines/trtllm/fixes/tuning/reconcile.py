@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from rankstep.engines.trtllm.fixes.tuning.call import Entries, best_of
+from rankstep.engines.trtllm.fixes.tuning.call import best_of
 from rankstep.engines.trtllm.fixes.tuning.deferred import finish_deferred
 from rankstep.engines.trtllm.fixes.tuning.stage import Stage
+from rankstep.engines.trtllm.upstream import (
+    Entries,
+    Tuner,
+)
 
 
-def reconcile(stage: Stage, tuner: Any) -> None:
+def reconcile(stage: Stage, tuner: Tuner) -> None:
     # Optional, because a rank that ran no forward is already at the end of the warm-up.
     posts = stage.peers.meet("the warm-up's results", _own(stage, tuner), optional=True)
     if stage.deferring:
@@ -23,6 +25,6 @@ def reconcile(stage: Stage, tuner: Any) -> None:
         tuner.profiling_cache[key] = first[key] if key[0] in root_decides else fastest
 
 
-def _own(stage: Stage, tuner: Any) -> tuple[dict[str, bool], Entries]:
+def _own(stage: Stage, tuner: Tuner) -> tuple[dict[str, bool], Entries]:
     cache = tuner.profiling_cache.cache
     return stage.shared_ops, {key: cache[key] for key in cache if key[0] in stage.shared_ops}

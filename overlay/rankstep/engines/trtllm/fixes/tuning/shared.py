@@ -7,11 +7,14 @@ never make this call, and be in a collective of the model that waits for it.
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rankstep.engines.trtllm.fixes.tuning.call import Call, Entries, Profile, best_of
+from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile, best_of
 from rankstep.engines.trtllm.fixes.tuning.peers import name_ranks
 from rankstep.engines.trtllm.fixes.tuning.stage import Stage
+from rankstep.engines.trtllm.upstream import (
+    Entries,
+)
 from rankstep.patching.ledger import say
 
 
@@ -23,7 +26,7 @@ class _CacheReport(NamedTuple):
     entries: Entries
 
 
-def choose_shared(stage: Stage, call: Call) -> Any:
+def choose_shared(stage: Stage, call: Call) -> object:
     peers = stage.peers
     news = call.looked_up not in stage.announced
     stage.announced.add(call.looked_up)
@@ -92,7 +95,7 @@ def _deal(stage: Stage, call: Call, team: dict[int, list[Profile]]) -> None:
             call.shares[profile] = tuners.index(stage.peers.rank), len(tuners)
 
 
-def _tune_in_team(stage: Stage, call: Call, vote: Hashable, team: list[int]) -> Any:
+def _tune_in_team(stage: Stage, call: Call, vote: Hashable, team: list[int]) -> object:
     peers, tag, exchanged = stage.peers, (vote, "results"), False
 
     def exchange() -> None:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from rankstep import __version__
 from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile
 from rankstep.engines.trtllm.fixes.tuning.mailbox import find_transport, open_mailbox
 from rankstep.engines.trtllm.fixes.tuning.peers import Peers, name_ranks
 from rankstep.engines.trtllm.ledger import LEDGER
+from rankstep.engines.trtllm.upstream import (
+    ModelEngine,
+    RankMapping,
+    Tuner,
+)
 from rankstep.patching.settings import read_peer_timeout
 
 
@@ -44,11 +48,11 @@ class Stage:
 
 ON_FORMING: list[Callable[[Peers], None]] = []
 # The transport is kept so that its id stays its own.
-_STAGES: dict[tuple[int, range], tuple[Any, Stage | None]] = {}
+_STAGES: dict[tuple[int, range], tuple[object, Stage | None]] = {}
 
 
-def stage_of(owner: Any, dist: Any, *, call_roll: bool = True) -> Stage | None:
-    """None where the ranks behave as stock. `owner` is a tuner or an engine."""
+def stage_of(owner: Tuner | ModelEngine, dist: object, *, call_roll: bool = True) -> Stage | None:
+    """None where the ranks behave as stock."""
     mapping = getattr(owner, "mapping", None)
     if mapping is None or dist is None or mapping.tp_size == 1:
         return None
@@ -61,7 +65,7 @@ def stage_of(owner: Any, dist: Any, *, call_roll: bool = True) -> Stage | None:
     return _STAGES.get(key, (None, None))[1]
 
 
-def _form_stage(mapping: Any, ranks: range, transport: Any) -> Stage | None:
+def _form_stage(mapping: RankMapping, ranks: range, transport: object) -> Stage | None:
     known = transport is not None and all(rank in ranks for rank in mapping.tp_group)
     mailbox = open_mailbox(transport, mapping.rank, len(ranks)) if known else None
     if mailbox is None:

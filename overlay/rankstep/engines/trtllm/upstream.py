@@ -1,0 +1,104 @@
+"""The parts of TensorRT-LLM that rankstep reads, sets or calls.
+
+The fixes list the methods that they wrap, and `contract.py` checks the installed source for them.
+Nothing is kept on these objects: what a tuner and its engine share is in their `Stage`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
+from typing import Any, ClassVar, Protocol
+
+# The sizes of each input tensor.
+Shapes = tuple[tuple[int | None, ...], ...]
+# The op, the runner's class, the runner's id and the shapes.
+Key = tuple[str, str, Hashable, Shapes]
+# The runner's index, its tactic and the time that this took.
+Entry = tuple[int, object, float]
+Entries = dict[Key, Entry]
+
+
+class RankMapping(Protocol):
+    """Upstream's `Mapping`: this rank's place in the job."""
+
+    rank: int
+    pp_rank: int
+    tp_size: int
+    cp_size: int
+    pp_size: int
+    tp_group: list[int]
+
+
+class OpRunner(Protocol):
+    """A `TunableRunner`. One that communicates may also have a `world_size`."""
+
+    def unique_id(self) -> Hashable: ...
+
+
+class DynamicAxis(Protocol):
+    """A `DynamicTensorSpec`: an axis whose size changes with the number of tokens."""
+
+    input_idx: int
+    dim_idx: int
+
+
+class OpConfig(Protocol):
+    """A `TuningConfig`: how an op is tuned."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    distributed_tuning_strategy: Enum  # BROADCAST, INDEPENDENT, MERGE or PARALLEL.
+    dynamic_tensor_specs: Sequence[DynamicAxis]
+    exclude_from_cache: bool  # It may be missing.
+
+
+class OptimizationProfile(Protocol):
+    """One set of shapes for which an op is tuned."""
+
+    def get_opt_shapes(self) -> Shapes: ...
+
+
+class ProfilingCache(Protocol):
+    """An `AutoTunerProfilingCache`: the best tactics so far."""
+
+    cache: Entries
+    # Whether it hit, and then an entry.
+    search_cache: Callable[..., tuple[bool, int, object, float]]
+    get_cache_key: Callable[..., Key]
+
+    def __setitem__(self, key: Key, entry: Entry) -> None: ...
+    def fallback_entry(self) -> Entry: ...
+    def get_specific_custom_op(self, custom_op: str) -> Entries: ...
+
+
+class ModelEngine(Protocol):
+    """A home of `_run_autotuner_warmup`. Both members are read only after a check."""
+
+    mapping: RankMapping
+    # Only its class is looked at: MPIDist or TorchDist.
+    dist: object
+
+
+class Tuner(Protocol):
+    """The process's `AutoTuner`."""
+
+    mapping: RankMapping
+    _dist: object
+    is_tuning_mode: bool
+    profiling_cache: ProfilingCache
+    cache_pp_recv: Callable[[], None]
+    _active_capture: object  # With `is_replaying()`. It may be missing.
+
+    def _get_input_sizes(self, inputs: object) -> Shapes: ...
+    def _optimization_profiles(
+        self, tuning_config: OpConfig, inputs: object
+    ) -> list[OptimizationProfile]: ...
+
+
+class TorchStore(Protocol):
+    """Torch's default store, in a job that runs without MPI."""
+
+    def check(self, keys: list[str]) -> bool: ...
+    def delete_key(self, key: str) -> bool: ...
+    def get(self, key: str) -> bytes: ...
+    def set(self, key: str, value: bytes) -> None: ...
