@@ -19,13 +19,7 @@ from typing import Any
 
 from rankstep.engines.trtllm.contract import TUNER_MODULE, WARM_UP_HOMES
 from rankstep.engines.trtllm.ledger import LEDGER
-from rankstep.engines.trtllm.upstream import (
-    ModelEngine,
-    OpConfig,
-    OpRunner,
-    RankMapping,
-    Tuner,
-)
+from rankstep.engines.trtllm.upstream import ModelEngine, OpConfig, OpRunner, RankMapping, Tuner
 from rankstep.recorder.recorder import Recorder
 
 MODULES = (TUNER_MODULE, *WARM_UP_HOMES)

@@ -15,10 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from rankstep.engines.vllm.ledger import LEDGER
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-    Payload,
-)
+from rankstep.engines.vllm.upstream import EngineCore, Payload
 from rankstep.patching.fix import Method
 from rankstep.patching.ledger import say
 from rankstep.recorder.recorder import Recorder

@@ -16,12 +16,8 @@ from typing import Any
 
 from rankstep import __version__
 from rankstep.engines.vllm.ledger import LEDGER
-from rankstep.engines.vllm.state import (
-    WorkerState,
-)
-from rankstep.engines.vllm.upstream import (
-    WorkerBase,
-)
+from rankstep.engines.vllm.state import WorkerState
+from rankstep.engines.vllm.upstream import WorkerBase
 from rankstep.patching.fix import Method
 
 MODULE = "vllm.v1.worker.worker_base"

@@ -12,9 +12,7 @@ import os
 from rankstep.engines.trtllm.contract import TUNER_MODULE, judge_tuner, outside
 from rankstep.engines.trtllm.fixes.tuner_vote import TUNER_VOTE
 from rankstep.engines.trtllm.fixes.tuning.call import current_call
-from rankstep.engines.trtllm.upstream import (
-    Tuner,
-)
+from rankstep.engines.trtllm.upstream import Tuner
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

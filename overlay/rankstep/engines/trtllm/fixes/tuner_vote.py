@@ -20,12 +20,7 @@ from rankstep.engines.trtllm.fixes.tuning.reconcile import reconcile
 from rankstep.engines.trtllm.fixes.tuning.shared import choose_shared
 from rankstep.engines.trtllm.fixes.tuning.stage import stage_of
 from rankstep.engines.trtllm.ledger import LEDGER
-from rankstep.engines.trtllm.upstream import (
-    OpConfig,
-    OpRunner,
-    OptimizationProfile,
-    Tuner,
-)
+from rankstep.engines.trtllm.upstream import OpConfig, OpRunner, OptimizationProfile, Tuner
 from rankstep.patching.fix import Fix, Method, Wrap
 from rankstep.patching.settings import read_words
 

@@ -11,9 +11,7 @@ from rankstep.engines.trtllm.contract import WARM_UP_HOMES, judge_warm_up, outsi
 from rankstep.engines.trtllm.fixes.tuning.peers import RanksDiverged, name_ranks
 from rankstep.engines.trtllm.fixes.tuning.stage import stage_of
 from rankstep.engines.trtllm.ledger import LEDGER
-from rankstep.engines.trtllm.upstream import (
-    ModelEngine,
-)
+from rankstep.engines.trtllm.upstream import ModelEngine
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

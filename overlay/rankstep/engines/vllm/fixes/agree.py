@@ -16,14 +16,8 @@ from rankstep.engines.vllm.fixes.coexist import describe_overruling, weigh_rival
 from rankstep.engines.vllm.fixes.revision import REVISION
 from rankstep.engines.vllm.fixes.scope import has_waves, untested_feature
 from rankstep.engines.vllm.ledger import LEDGER
-from rankstep.engines.vllm.state import (
-    state_of,
-)
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-    Payload,
-    TCPStore,
-)
+from rankstep.engines.vllm.state import state_of
+from rankstep.engines.vllm.upstream import EngineCore, Payload, TCPStore
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 from rankstep.patching.ledger import say

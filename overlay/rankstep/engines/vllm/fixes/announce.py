@@ -15,10 +15,7 @@ from enum import Enum
 from rankstep.engines.vllm.eras import CLIENT, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
 from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-    Payload,
-)
+from rankstep.engines.vllm.upstream import EngineCore, Payload
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

@@ -11,13 +11,8 @@ from concurrent.futures import Future
 
 from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
-from rankstep.engines.vllm.state import (
-    state_of,
-)
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-    WorkerBase,
-)
+from rankstep.engines.vllm.state import state_of
+from rankstep.engines.vllm.upstream import EngineCore, WorkerBase
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 from rankstep.patching.ledger import say

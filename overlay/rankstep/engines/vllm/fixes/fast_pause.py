@@ -19,12 +19,8 @@ from rankstep.engines.vllm.fixes.turns.brief_wait import (
     STEPS_WITH_A_WAIT,
 )
 from rankstep.engines.vllm.fixes.turns.vote_choice import VoteChoice
-from rankstep.engines.vllm.state import (
-    state_of,
-)
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-)
+from rankstep.engines.vllm.state import state_of
+from rankstep.engines.vllm.upstream import EngineCore
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

@@ -16,12 +16,7 @@ from typing import Any
 
 from rankstep.engines.vllm.eras import ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-    Executor,
-    MessageQueue,
-    Reply,
-)
+from rankstep.engines.vllm.upstream import EngineCore, Executor, MessageQueue, Reply
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

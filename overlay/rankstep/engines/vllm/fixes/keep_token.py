@@ -11,9 +11,7 @@ from __future__ import annotations
 
 from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-)
+from rankstep.engines.vllm.upstream import EngineCore
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

@@ -9,14 +9,10 @@ Still needed on vLLM 0.35.
 from __future__ import annotations
 
 from rankstep.engines.vllm.eras import needed_in
-from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
+from rankstep.engines.vllm.fixes.agree import AGREE, by_agreement
 from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS, runs_kept_requests
-from rankstep.engines.vllm.state import (
-    state_of,
-)
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-)
+from rankstep.engines.vllm.state import state_of
+from rankstep.engines.vllm.upstream import EngineCore
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
@@ -24,9 +20,8 @@ from rankstep.patching.fix import Fix, Method, Wrap
 def _notice_repeat(pause_scheduler: Method) -> Method:
     def wrapper(self: EngineCore, mode: str = "abort", *args: object, **kwargs: object) -> object:
         state, voted = state_of(self), self.ignore_start_dp_wave and not self.pending_pause
-        state.in_repeated_pause = (
-            voted and not runs_kept_requests(self, mode) and agreed(self, LOCAL_REPEAT.name)
-        )
+        repeats = voted and not runs_kept_requests(self, mode)
+        state.in_repeated_pause = repeats and LOCAL_REPEAT.name in state.agreed
         try:
             return pause_scheduler(self, mode, *args, **kwargs)
         finally:

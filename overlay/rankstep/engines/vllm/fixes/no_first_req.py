@@ -18,9 +18,7 @@ from rankstep.engines.vllm.eras import CLIENT_MODULE
 from rankstep.engines.vllm.fixes.announce import ANNOUNCE, WAVE_OVERDUE
 from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL, RollCall, after_roll_call, roll_of
 from rankstep.engines.vllm.fixes.turns.messages import Kind, kind_of
-from rankstep.engines.vllm.upstream import (
-    CoreClient,
-)
+from rankstep.engines.vllm.upstream import CoreClient
 from rankstep.patching.fix import Fix, Method, Wrap
 
 _LEAVES_PAUSED = {Kind.PAUSE: True, Kind.SLEEP: True, Kind.RESUME: False, Kind.WAKE: False}

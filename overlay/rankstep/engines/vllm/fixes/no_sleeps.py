@@ -15,13 +15,8 @@ from collections.abc import Awaitable, Callable
 from rankstep.engines.vllm.eras import CLIENT, needed_in
 from rankstep.engines.vllm.fixes.fast_pause import FAST_PAUSE
 from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL, after_roll_call, roll_of
-from rankstep.engines.vllm.state import (
-    client_state_of,
-)
-from rankstep.engines.vllm.upstream import (
-    AsyncLLM,
-    CoreClient,
-)
+from rankstep.engines.vllm.state import client_state_of
+from rankstep.engines.vllm.upstream import AsyncLLM, CoreClient
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

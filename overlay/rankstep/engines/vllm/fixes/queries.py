@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from rankstep.engines.vllm.eras import CORE, DP_ENGINE
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-)
+from rankstep.engines.vllm.upstream import EngineCore
 
 # The busy loop and its waves, on which every rule about pausing relies.
 LOOP_FUNCTIONS = (

@@ -14,9 +14,7 @@ import sys
 from rankstep.engines.vllm.eras import CLIENT, CLIENT_MODULE, needed_in
 from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL, after_roll_call, roll_of
 from rankstep.engines.vllm.fixes.turns.messages import Kind, kind_of
-from rankstep.engines.vllm.upstream import (
-    CoreClient,
-)
+from rankstep.engines.vllm.upstream import CoreClient
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

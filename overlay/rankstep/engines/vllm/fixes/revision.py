@@ -4,4 +4,4 @@ A test fails when the code in this folder no longer has the fingerprint below. R
 too, unless a process with the old code and one with the new can safely share a group.
 """
 
-REVISION, FINGERPRINT = 2, "23b53b2f15fa9c4d"
+REVISION, FINGERPRINT = 2, "8b3900cd5f3975f5"

@@ -15,13 +15,8 @@ from rankstep.engines.vllm.fixes.agree import AGREE, ROLL_CALL_METHOD, planned_f
 from rankstep.engines.vllm.fixes.coexist import weigh_rivals
 from rankstep.engines.vllm.fixes.scope import has_waves, untested_feature
 from rankstep.engines.vllm.ledger import LEDGER
-from rankstep.engines.vllm.state import (
-    ClientState,
-    client_state_of,
-)
-from rankstep.engines.vllm.upstream import (
-    CoreClient,
-)
+from rankstep.engines.vllm.state import ClientState, client_state_of
+from rankstep.engines.vllm.upstream import CoreClient
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from rankstep.engines.vllm.upstream import (
-    VllmConfig,
-)
+from rankstep.engines.vllm.upstream import VllmConfig
 
 # Both move pause and wave state between ranks by means of their own, and neither has been run.
 _UNTESTED_FEATURES = {

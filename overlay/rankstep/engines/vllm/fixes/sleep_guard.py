@@ -19,13 +19,8 @@ from rankstep.engines.vllm.fixes.queries import (
     is_asleep,
     pauses_by_vote,
 )
-from rankstep.engines.vllm.state import (
-    state_of,
-)
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-    Payload,
-)
+from rankstep.engines.vllm.state import state_of
+from rankstep.engines.vllm.upstream import EngineCore, Payload
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

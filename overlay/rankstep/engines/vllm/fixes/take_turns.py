@@ -19,13 +19,8 @@ from rankstep.engines.vllm.fixes.resume_guard import RESUME_GUARD
 from rankstep.engines.vllm.fixes.sleep_guard import SLEEP_GUARD
 from rankstep.engines.vllm.fixes.turns.messages import Message
 from rankstep.engines.vllm.fixes.turns.sequencer import Sequencer
-from rankstep.engines.vllm.state import (
-    state_of,
-)
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-    Payload,
-)
+from rankstep.engines.vllm.state import state_of
+from rankstep.engines.vllm.upstream import EngineCore, Payload
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

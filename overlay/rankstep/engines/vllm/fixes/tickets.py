@@ -12,9 +12,7 @@ from rankstep.engines.vllm.eras import CLIENT, CLIENT_MODULE, needed_in
 from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL, after_roll_call, roll_of
 from rankstep.engines.vllm.fixes.take_turns import TAKE_TURNS
 from rankstep.engines.vllm.fixes.turns.messages import with_ticket
-from rankstep.engines.vllm.upstream import (
-    CoreClient,
-)
+from rankstep.engines.vllm.upstream import CoreClient
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 

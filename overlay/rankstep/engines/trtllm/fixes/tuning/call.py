@@ -8,15 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TypeVar
 
-from rankstep.engines.trtllm.upstream import (
-    Entries,
-    Entry,
-    Key,
-    OpConfig,
-    OpRunner,
-    Shapes,
-    Tuner,
-)
+from rankstep.engines.trtllm.upstream import Entries, Entry, Key, OpConfig, OpRunner, Shapes, Tuner
 
 _K = TypeVar("_K")
 # A profile is known by its key for each runner.

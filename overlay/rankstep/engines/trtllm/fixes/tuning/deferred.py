@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile
 from rankstep.engines.trtllm.fixes.tuning.stage import Stage
-from rankstep.engines.trtllm.upstream import (
-    Entries,
-)
+from rankstep.engines.trtllm.upstream import Entries
 
 
 def choose_deferred(stage: Stage, call: Call) -> object:

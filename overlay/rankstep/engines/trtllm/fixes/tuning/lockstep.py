@@ -9,10 +9,7 @@ from collections.abc import Iterable
 
 from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile, best_of
 from rankstep.engines.trtllm.fixes.tuning.peers import Peers, RanksDiverged
-from rankstep.engines.trtllm.upstream import (
-    Entry,
-    Shapes,
-)
+from rankstep.engines.trtllm.upstream import Entry, Shapes
 
 # Entries by shapes and the runner's place in the list, because a key may hold the rank.
 _Table = dict[tuple[Shapes, int], Entry]

@@ -13,9 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from rankstep.engines.trtllm.upstream import (
-    TorchStore,
-)
+from rankstep.engines.trtllm.upstream import TorchStore
 
 # Above upstream's tags and below MPI's lowest limit. The group's size is added, because a reused
 # worker can meet the same peer in another group.

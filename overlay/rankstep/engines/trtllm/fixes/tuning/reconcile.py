@@ -5,10 +5,7 @@ from __future__ import annotations
 from rankstep.engines.trtllm.fixes.tuning.call import best_of
 from rankstep.engines.trtllm.fixes.tuning.deferred import finish_deferred
 from rankstep.engines.trtllm.fixes.tuning.stage import Stage
-from rankstep.engines.trtllm.upstream import (
-    Entries,
-    Tuner,
-)
+from rankstep.engines.trtllm.upstream import Entries, Tuner
 
 
 def reconcile(stage: Stage, tuner: Tuner) -> None:

@@ -12,9 +12,7 @@ from typing import NamedTuple
 from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile, best_of
 from rankstep.engines.trtllm.fixes.tuning.peers import name_ranks
 from rankstep.engines.trtllm.fixes.tuning.stage import Stage
-from rankstep.engines.trtllm.upstream import (
-    Entries,
-)
+from rankstep.engines.trtllm.upstream import Entries
 from rankstep.patching.ledger import say
 
 

@@ -10,11 +10,7 @@ from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile
 from rankstep.engines.trtllm.fixes.tuning.mailbox import find_transport, open_mailbox
 from rankstep.engines.trtllm.fixes.tuning.peers import Peers, name_ranks
 from rankstep.engines.trtllm.ledger import LEDGER
-from rankstep.engines.trtllm.upstream import (
-    ModelEngine,
-    RankMapping,
-    Tuner,
-)
+from rankstep.engines.trtllm.upstream import ModelEngine, RankMapping, Tuner
 from rankstep.patching.settings import read_peer_timeout
 
 

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from rankstep.engines.vllm.upstream import (
-    Payload,
-)
+from rankstep.engines.vllm.upstream import Payload
 
 
 class Kind(Enum):

@@ -14,9 +14,7 @@ from rankstep.engines.vllm.fixes.turns.agenda import Agenda
 from rankstep.engines.vllm.fixes.turns.meeting import Meetings, Waiting
 from rankstep.engines.vllm.fixes.turns.messages import Message
 from rankstep.engines.vllm.fixes.turns.store import Store
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-)
+from rankstep.engines.vllm.upstream import EngineCore
 from rankstep.patching.settings import read_peer_timeout
 
 

@@ -10,9 +10,7 @@ from rankstep.engines.vllm.fixes.turns.meeting import Waiting
 from rankstep.engines.vllm.fixes.turns.messages import Kind, Message
 from rankstep.engines.vllm.fixes.turns.rank import EngineRank
 from rankstep.engines.vllm.fixes.turns.steps import run_rpc, take_turn
-from rankstep.engines.vllm.upstream import (
-    EngineCore,
-)
+from rankstep.engines.vllm.upstream import EngineCore
 from rankstep.patching.ledger import say
 
 _QUEUED_TYPES = ("ADD", "ABORT", "UTILITY")

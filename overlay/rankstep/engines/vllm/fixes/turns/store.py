@@ -14,9 +14,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, TimeoutError
 from typing import Any, TypeVar
 
-from rankstep.engines.vllm.upstream import (
-    TCPStore,
-)
+from rankstep.engines.vllm.upstream import TCPStore
 
 LogEntry = list[Any]
 _Job = tuple[Callable[[], object], Future[Any]]

@@ -8,9 +8,7 @@ none does, however far a host runs ahead of its device. ci/model/early_vote.pml 
 from __future__ import annotations
 
 from rankstep.engines.vllm.fixes.turns.brief_wait import wait_briefly
-from rankstep.engines.vllm.upstream import (
-    TCPStore,
-)
+from rankstep.engines.vllm.upstream import TCPStore
 
 _SKIP, _FORWARD, _VOTE, _GO_ON = "skip", "forward", "vote", "go on"
 
