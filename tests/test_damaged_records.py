@@ -120,7 +120,9 @@ def test_any_value_in_any_field_ends_in_a_verdict(records, rank, value, data):
     ],
 )
 def test_wrong_field_is_named(path, value, words):
-    _, text = diagnose(damaged(GROUPS[-1], 0, path, value), "--json")
+    # Each engine declares its own facts.
+    records = GROUPS[-1] if "ops" in path else GROUPS[1]
+    _, text = diagnose(damaged(records, 0, path, value), "--json")
     [problem] = json.loads(text)["unreadable"]
     assert problem.startswith(f"0.rank is no rank's record: its field {words}")
     assert [rank["rank"] for rank in json.loads(text)["groups"][0]["ranks"]] == [1]
