@@ -109,6 +109,16 @@ def make_vllm_environment(release: str) -> Path:
     return python
 
 
+def make_bare_environment(version: str) -> Path:
+    """uv looks for that Python on the PATH, and downloads it if there is none."""
+    folder = environments_folder() / f"python-{version}"
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    # pyenv's shims run only the version that is selected.
+    wanted = next(pyenv.glob(f"versions/{version}.*/bin/python"), version)
+    run(bootstrap_uv() / "uv", "venv", "--quiet", "--clear", "--python", wanted, folder)
+    return folder / "bin" / "python"
+
+
 def borrow_installed_vllm() -> Path:
     """An environment that sees this Python's packages, so that rankstep need not go among them."""
     folder = environments_folder() / "installed-vllm"
@@ -125,7 +135,9 @@ def borrow_installed_vllm() -> Path:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("release", help="a vLLM release, such as 0.20.2")
+    kinds = parser.add_mutually_exclusive_group(required=True)
+    kinds.add_argument("release", nargs="?", help="a vLLM release, such as 0.20.2")
+    kinds.add_argument("--python", metavar="VERSION", help="this Python, with no vLLM")
     parser.add_argument("--extras", default="stress", help="rankstep's extras (default: stress)")
     parser.add_argument("--editable", action="store_true", help="install rankstep as editable")
     parser.add_argument(
@@ -134,10 +146,12 @@ def main() -> int:
     options = parser.parse_args()
     if sys.version_info < (3, 10):  # noqa: UP036
         parser.error("needs Python 3.10 or later; name one in $PYTHON")
-    if not re.fullmatch(r"\d[\w.]*", options.release):
-        parser.error(f"{options.release!r} is not a release number")
+    if not re.fullmatch(r"\d[\w.]*", number := options.release or options.python or ""):
+        parser.error(f"{number!r} is not a release number")
     try:
-        if options.prefer_installed and importlib.util.find_spec("vllm"):
+        if options.python:
+            python = make_bare_environment(options.python)
+        elif options.prefer_installed and importlib.util.find_spec("vllm"):
             python = borrow_installed_vllm()
         else:
             python = make_vllm_environment(options.release)

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from rankstep.engines.vllm.fixes.scope import untested_feature
-from support import CHECKOUT, MAIN, NEWEST, python_with, run
+from support import CHECKOUT, MAIN, NEWEST, environment, python_with, run
+from warm_python import warm_python
 
 ALL_WRAPPED = {
     "DPEngineCoreProc.__init__": ["agree", "fresh-replies"],
@@ -26,11 +27,22 @@ NO_HOOK = "import rankstep.boot as boot; sys.meta_path.remove(boot._FINDER)"
 LOAD_PLUGINS = "import vllm.plugins; vllm.plugins.load_general_plugins()"
 REPLACE = "core.DPEngineCoreProc._handle_client_request = lambda *_: None"
 BREAK_RANKSTEP = "sys.modules['rankstep.engines.vllm.fixes'] = None"
+PROGRAM = CHECKOUT / "tests" / "programs" / "import_engine.py"
+pytestmark = pytest.mark.xdist_group("activation")
 
 
-def import_engine(before="", after="", release=MAIN, **variables):
-    program = CHECKOUT / "tests" / "programs" / "import_engine.py"
-    process = run(python_with(release), program, before, after, **variables)
+@pytest.fixture(scope="module")
+def import_engine(tmp_path_factory):
+    """A fresh Python takes several seconds to import vLLM, so only one test starts one."""
+    with warm_python(python_with(MAIN), environment(), tmp_path_factory.mktemp("warm")) as warm:
+
+        def import_engine(before="", after="", **variables):
+            return read(warm(PROGRAM, before, after, **variables))
+
+        yield import_engine
+
+
+def read(process):
     said = [line for line in process.stderr.splitlines() if line.startswith("rankstep")]
     if process.returncode:
         assert "Traceback" not in process.stderr
@@ -40,7 +52,7 @@ def import_engine(before="", after="", release=MAIN, **variables):
     return SimpleNamespace(refused=False, said=said, fixes=fixes, **report)
 
 
-def test_default_applies_everything_whatever_vllm_plugins_says():
+def test_default_applies_everything_whatever_vllm_plugins_says(import_engine):
     result = import_engine(VLLM_PLUGINS="", RANKSTEP_MODE="off")
     assert result.wrapped == ALL_WRAPPED
     [stray, line] = result.said
@@ -50,18 +62,18 @@ def test_default_applies_everything_whatever_vllm_plugins_says():
     assert result.loader == "SourceFileLoader"
 
 
-def test_applying_again_changes_nothing():
+def test_applying_again_changes_nothing(import_engine):
     again = f"{LOAD_PLUGINS}; import rankstep.plugin; rankstep.plugin.register()"
     result = import_engine(after=again, RANKSTEP="strict")
     assert result.wrapped == ALL_WRAPPED
     assert len(result.said) == 1
 
 
-def test_plugin_applies_everything_where_no_hook_ran():
+def test_plugin_applies_everything_where_no_hook_ran(import_engine):
     assert import_engine(NO_HOOK, LOAD_PLUGINS).wrapped == ALL_WRAPPED
 
 
-def test_off_is_silent():
+def test_off_is_silent(import_engine):
     result = import_engine(after=LOAD_PLUGINS, RANKSTEP="off")
     assert (result.wrapped, result.said) == ({}, [])
 
@@ -74,57 +86,57 @@ def test_off_is_silent():
         ({"RANKSTEP_SKIP": "pause-rpc"}, {*INDEPENDENT, "sleep-guard"}, "left out (RANKSTEP_SKIP)"),
     ],
 )
-def test_setting_that_leaves_fixes_out_says_so_once(variables, fixes, words):
+def test_setting_that_leaves_fixes_out_says_so_once(import_engine, variables, fixes, words):
     result = import_engine(after=LOAD_PLUGINS, **variables)
     assert result.fixes == fixes
     [line] = result.said
     assert words in line
 
 
-def test_unknown_code_is_left_alone_and_named(forked_vllm):
+def test_unknown_code_is_left_alone_and_named(import_engine, forked_vllm):
     result = import_engine(after=LOAD_PLUGINS, PYTHONPATH=forked_vllm)
     assert result.fixes == INDEPENDENT
     [line] = result.said
     assert "unknown code in DPEngineCoreProc._has_global_unfinished_reqs" in line
 
 
-def test_force_patches_unknown_code(forked_vllm):
+def test_force_patches_unknown_code(import_engine, forked_vllm):
     result = import_engine(PYTHONPATH=forked_vllm, RANKSTEP="force")
     assert result.wrapped == ALL_WRAPPED
     assert "forced onto unknown code" in result.said[0]
 
 
-def test_strict_refuses_unknown_code_however_often_it_is_asked(forked_vllm):
+def test_strict_refuses_unknown_code_however_often_it_is_asked(import_engine, forked_vllm):
     first_try = "try:\n import vllm.v1.engine.core\nexcept BaseException:\n pass"
     result = import_engine(first_try, PYTHONPATH=forked_vllm, RANKSTEP="strict")
     assert result.refused
     assert result.said[-1].endswith("RANKSTEP=strict refuses to start")
 
 
-def test_strict_starts_where_upstream_has_some_of_the_fixes():
-    result = import_engine(release=NEWEST, RANKSTEP="strict")
+def test_fresh_python_starts_under_strict_where_upstream_has_some_of_the_fixes():
+    result = read(run(python_with(NEWEST), PROGRAM, RANKSTEP="strict"))
     assert "take-turns" in result.fixes
     assert not {"announce", "no-first-req", "resume-guard"} & result.fixes
 
 
-def test_method_that_another_project_replaced_first_stops_the_whole_protocol():
+def test_method_that_another_project_replaced_first_stops_the_whole_protocol(import_engine):
     result = import_engine(NO_HOOK, f"{REPLACE}; {LOAD_PLUGINS}")
     assert result.fixes == INDEPENDENT
     assert "_handle_client_request was replaced by <string>" in result.said[1]
 
 
-def test_fault_in_rankstep_does_not_fail_the_import():
+def test_fault_in_rankstep_does_not_fail_the_import(import_engine):
     result = import_engine(BREAK_RANKSTEP)
     assert result.wrapped == {}
     [line] = result.said
     assert "internal fault" in line
 
 
-def test_fault_in_rankstep_is_a_refusal_under_strict():
+def test_fault_in_rankstep_is_a_refusal_under_strict(import_engine):
     assert import_engine(BREAK_RANKSTEP, RANKSTEP="strict").refused
 
 
-def test_another_post_import_hook_still_fires():
+def test_another_post_import_hook_still_fires(import_engine):
     hook = """
 import importlib.util
 class Other:

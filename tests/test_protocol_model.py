@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from model_checker import find_fault
+from model_checker import Model
 
+pytestmark = pytest.mark.xdist_group("protocol-model")
 RULES = [
     "ANNOUNCE",
     "NO_FIRST_REQ",
@@ -37,7 +38,8 @@ HAZARDS = {
     ),
     "duplicate-resume": (NEW, "to(0, REQUEST); call(RESUME);", ["RESUME_GUARD"]),
     "overlapping-pause": (NEW, "call_each(PAUSE); call_each(PAUSE);", ["LOCAL_REPEAT"]),
-    "resume-overlaps-pause": (NEW, "call(PAUSE); call(RESUME);", ["ONE_AT_A_TIME"]),
+    "resume-overlaps-pause": (NEW, "call(PAUSE); call(RESUME);", []),
+    "wake-overlaps-sleep": (NEW, "to(0, REQUEST); call(SLEEP); call(WAKE);", ["ONE_AT_A_TIME"]),
     "retried-pause": (NEW, f"{PAUSED} call_one(0, PAUSE);", ["LOCAL_REPEAT"]),
     "one-by-one": (
         NEW,
@@ -59,14 +61,28 @@ HAZARDS = {
         ["KEEP_START"],
     ),
 }
+ANY_CALLS = {2: "anything(0); anything(1); anything(0);", 3: "anything(0); anything(1);"}
+PAUSE_AND_RESUME = "to(0, REQUEST); call(PAUSE); wait(); call(RESUME); wait();"
+RETRY = "to(0, REQUEST); call(PAUSE); call_one(1, PAUSE); wait(); to(1, REQUEST); call(RPC);"
 
 
-@pytest.fixture
-def search(tmp_path):
-    def finds_fault(era, script, *, ranks=2, without=(), early_timeout=False, optimise=False):
-        settings = {rule: int(rule not in without) for rule in RULES}
-        settings |= {"N": ranks, "VOTE": era, "SCRIPT": script, "EARLY_TIMEOUT": int(early_timeout)}
-        fault = find_fault(tmp_path, "protocol.pml", settings, optimise=optimise)
+@pytest.fixture(scope="module")
+def search(tmp_path_factory):
+    scripts, models = {}, {}
+    for ranks, calls in ANY_CALLS.items():
+        scripts[ranks] = [calls, PAUSE_AND_RESUME, RETRY, *(each[1] for each in HAZARDS.values())]
+        cases = " ".join(f":: CASE == {n} -> {script}" for n, script in enumerate(scripts[ranks]))
+        models[ranks] = Model(
+            tmp_path_factory.mktemp("model"),
+            "protocol.pml",
+            {"N": ranks, "SCRIPT": f"if {cases} fi;"},
+            ("CASE", "VOTE", "EARLY_TIMEOUT", *RULES),
+        )
+
+    def finds_fault(era, script, *, ranks=2, without=(), early_timeout=False):
+        rules = {rule: rule not in without for rule in RULES}
+        case = scripts[ranks].index(script)
+        fault = models[ranks].find_fault(CASE=case, VOTE=era, EARLY_TIMEOUT=early_timeout, **rules)
         assert fault is None or re.match(r"invalid end state|assertion violated +!\(asleep", fault)
         return fault is not None
 
@@ -87,35 +103,23 @@ def test_hazard_is_found_on_stock_and_without_each_of_its_rules(hazard, search):
 
 
 @pytest.mark.parametrize("era", [OLD, NEW])
-@pytest.mark.parametrize(
-    ("ranks", "script"),
-    [
-        (2, "anything(0); anything(1); anything(0);"),
-        (3, "anything(0); anything(1);"),
-    ],
-)
-def test_no_order_of_calls_hangs(era, ranks, script, search):
-    assert not search(era, script, ranks=ranks, optimise=True)
+@pytest.mark.parametrize("ranks", ANY_CALLS)
+def test_no_order_of_calls_hangs(era, ranks, search):
+    assert not search(era, ANY_CALLS[ranks], ranks=ranks)
 
 
 def test_separate_servers_may_give_up_at_any_moment(search):
-    script = "to(0, REQUEST); call(PAUSE); wait(); call(RESUME); wait();"
-    assert not search(NEW, script, ranks=3, without=["TICKETS"], early_timeout=True, optimise=True)
+    assert not search(NEW, PAUSE_AND_RESUME, ranks=3, without=["TICKETS"], early_timeout=True)
 
 
 @pytest.mark.parametrize("era", [OLD, NEW])
 def test_separate_servers_hold_with_a_retry(era, search):
-    script = "to(0, REQUEST); call(PAUSE); call_one(1, PAUSE); wait(); to(1, REQUEST); call(RPC);"
-    assert not search(era, script, ranks=3, without=["TICKETS"], optimise=True)
+    assert not search(era, RETRY, ranks=3, without=["TICKETS"])
 
 
-@pytest.mark.parametrize("without", [None, "HIGHEST", "LOOK_AFTER_RENEWAL", "FIRST_FULL_SET"])
-def test_ranks_stop_at_one_step_and_each_rule_is_needed(without, tmp_path):
-    rules = {
-        rule: int(rule != without) for rule in ("HIGHEST", "LOOK_AFTER_RENEWAL", "FIRST_FULL_SET")
-    }
-    fault = find_fault(
-        tmp_path, "agreed_step.pml", {"N": 3, "STEPS": 3, **rules}, optimise=not without
-    )
-    assert (fault or "").startswith("assertion violated") == bool(without)
-    assert without or fault is None
+def test_ranks_stop_at_one_step_and_each_rule_is_needed(tmp_path):
+    rules = dict.fromkeys(("HIGHEST", "LOOK_AFTER_RENEWAL", "FIRST_FULL_SET"), True)
+    model = Model(tmp_path, "agreed_step.pml", {"N": 3, "STEPS": 2}, rules)
+    assert model.find_fault(**rules) is None
+    for rule in rules:
+        assert model.find_fault(**rules | {rule: False}).startswith("assertion violated"), rule

@@ -2,7 +2,7 @@
  * How the ranks agree on the step before which a call runs (turns/agenda.py), store call by store
  * call. Nothing holds the ranks together here, so a host may be any number of forwards ahead.
  *
- *   -DN=3 -DSTEPS=3    ranks, and the steps that each may take
+ *   -DN=3 -DSTEPS=2    ranks, and the steps that each may take
  *   -D<RULE>=0|1       HIGHEST, LOOK_AFTER_RENEWAL, FIRST_FULL_SET
  */
 

@@ -45,7 +45,7 @@ chan placed[N] = [MESSAGES] of { bit, byte }
 byte present[3 * MESSAGES], meetings[N], meeting[N]
 byte turn[N] = NONE
 mtype stage[N]
-bit may_time_out_early = EARLY_TIMEOUT
+bit may_time_out_early
 
 hidden byte i, all_ask, any_work
 hidden byte bit_set
@@ -349,6 +349,7 @@ inline anything(front_end) {
 
 init {
     byte r
+    may_time_out_early = EARLY_TIMEOUT
     atomic { each(r) { run Rank(r); run Coordinator(r) }; run Collectives(); r = 0 }
     SCRIPT
     /* Whatever happened, every call returns, and then the group serves again. */
