@@ -3,11 +3,13 @@
 import json
 import shutil
 import sys
+import zipfile
 
 import pytest
 
 from support import CHECKOUT, ENVIRONMENTS, MAIN, assert_one_line_refusal, run, vllm_folder
 
+pytestmark = pytest.mark.xdist_group("packaging")
 OFFLINE = ("--no-index", "--find-links", ENVIRONMENTS / "build-wheels")
 MODULES = "import sys; print(*sys.modules)"
 HOOKED = "import sys; print(sum(type(f).__module__ == 'rankstep.boot' for f in sys.meta_path))"
@@ -34,7 +36,7 @@ def repository(tmp_path_factory):
     skipped = shutil.ignore_patterns("__pycache__")
     for name in ("overlay", "patches"):
         shutil.copytree(CHECKOUT / name, folder / name, ignore=skipped)
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(CHECKOUT / name, folder)
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
@@ -57,6 +59,15 @@ def plain_install(wheel, tmp_path):
     return python
 
 
+def test_wheel_carries_its_licence(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        files = {
+            name.partition(".dist-info/")[2]: archive.read(name) for name in archive.namelist()
+        }
+    assert b"License-Expression: Apache-2.0" in files["METADATA"]
+    assert files["licenses/LICENSE"] == (CHECKOUT / "LICENSE").read_bytes()
+
+
 @pytest.mark.parametrize("way", ["wheel", "git", "editable"])
 def test_install_hooks_every_start_and_uninstall_leaves_nothing(way, wheel, repository, tmp_path):
     python = new_python(tmp_path)
@@ -72,7 +83,7 @@ def test_install_hooks_every_start_and_uninstall_leaves_nothing(way, wheel, repo
     assert len(list(tmp_path.rglob("*.dist-info"))) == 1
     assert succeed(python, "-c", HOOKED).stdout == "1\n"
     modules = set(succeed(python, "-c", MODULES).stdout.split())
-    assert modules - modules_before == {"rankstep", "rankstep.boot"}
+    assert modules - modules_before == {"rankstep", "rankstep.boot", "rankstep.registry"}
     doctor = succeed(
         python.with_name("rankstep"),
         "doctor",
