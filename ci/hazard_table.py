@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write the hazard-by-release table of docs/hazards.md from results.json."""
+"""Write the tables of docs/hazards.md from the catalogue and results.json."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(CHECKOUT / "overlay"))
 
-from rankstep.hazards import HAZARDS  # noqa: E402
+from rankstep.engines.vllm.hazards import HAZARDS  # noqa: E402
+from rankstep.hazards import Hazard  # noqa: E402
 from releases import last_of_each_minor  # noqa: E402
 
 RESULTS = CHECKOUT / "ci" / "results.json"
@@ -19,7 +20,7 @@ PAGE = CHECKOUT / "docs" / "hazards.md"
 _GENERATED = re.compile(r"(?<=<!-- ci/hazard_table.py -->\n).*?(?=<!-- end -->)", re.DOTALL)
 _MARKS = {"hang": "H", "violation": "V", "holds": "·", "inconclusive": "?"}
 
-# Release -> arm -> scenario -> verdict.
+# Release -> arm -> scenario -> verdict. Beside the arms, "commits" says which commit made each.
 Results = dict[str, dict[str, dict[str, str]]]
 
 
@@ -38,8 +39,20 @@ def page_with_table(results: Results) -> str:
     overlay = [list(arms.get("overlay", {}).values()) for arms in columns.values()]
     rows.append(["**Overlay:** run", *(str(len(verdicts)) for verdicts in overlay)])
     rows.append(["**Overlay:** hold", *(str(verdicts.count("holds")) for verdicts in overlay)])
-    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    return _GENERATED.sub(lambda _: table, PAGE.read_text())
+    catalogue = [["Hazard", "What you see", "Why", "Fixes"], ["---"] * 4, *map(_row, HAZARDS)]
+    tables = ("".join(f"| {' | '.join(row)} |\n" for row in table) for table in (catalogue, rows))
+    return _GENERATED.sub(lambda _: next(tables), PAGE.read_text())
+
+
+def _row(hazard: Hazard) -> list[str]:
+    symptom, cause = (_sentence(text) for text in (hazard.symptom, hazard.cause))
+    links = "".join(f" [#{url.rpartition('/')[2]}]({url})" for url in hazard.upstream)
+    return [f"`{hazard.id}`", symptom, cause + links, ", ".join(f"`{f}`" for f in hazard.fixes)]
+
+
+def _sentence(text: str) -> str:
+    text = re.sub(r"\w+_\w+", r"`\g<0>`", text)
+    return f"{text[0].upper()}{text[1:]}."
 
 
 if __name__ == "__main__":

@@ -27,6 +27,27 @@ def run_arm(python: str, arm: str, only: str | None, out: Path) -> dict[str, str
     return {result["scenario"]: result["verdict"] for result in results}
 
 
+def current_commit() -> str:
+    git = ["git", "-C", str(CHECKOUT)]
+    if subprocess.check_output([*git, "status", "--porcelain", "overlay"]):
+        raise SystemExit("matrix: commit your changes first; each row names its commit")
+    return subprocess.check_output([*git, "rev-parse", "--short", "HEAD"], text=True).strip()
+
+
+def record(release: str, arm: str, verdicts: dict[str, str], commit: str, *, partly: bool) -> None:
+    """A row that was run again only in part names each commit that made some of it."""
+    results = read_results()
+    row = results.setdefault(release, {})
+    commits = row.setdefault("commits", {})
+    earlier = commits.get(arm, "").split() if partly else []
+    commits[arm] = " ".join(dict.fromkeys([*earlier, commit]))
+    row[arm] = (row.get(arm, {}) if partly else {}) | verdicts
+    # One line for each release, so that a rerun makes a small diff.
+    lines = [f'"{name}": {json.dumps(arms)}' for name, arms in sorted(results.items())]
+    RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    PAGE.write_text(page_with_table(results))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("releases", nargs="*", help="default: the last of each minor")
@@ -34,20 +55,14 @@ def main() -> int:
     parser.add_argument("--scenario", help="run only this one, and keep the other results")
     options = parser.parse_args()
     out = CHECKOUT / "rankstep-runs" / time.strftime("matrix-%Y%m%d-%H%M%S")
-    status = 0
+    status, commit = 0, current_commit()
     for release in options.releases or last_of_each_minor():
         make_env = [sys.executable, str(CHECKOUT / "scripts" / "make_env.py"), release]
         python = subprocess.check_output(make_env, text=True).strip()
         for arm in [options.arm] if options.arm else _ARMS:
             verdicts = run_arm(python, arm, options.scenario, out / release / arm)
             status |= arm == "overlay" and set(verdicts.values()) != {"holds"}
-            results = read_results()
-            kept = results.setdefault(release, {}).get(arm, {}) if options.scenario else {}
-            results.setdefault(release, {})[arm] = kept | verdicts
-            # One line for each release, so that a rerun makes a small diff.
-            lines = [f'"{name}": {json.dumps(arms)}' for name, arms in sorted(results.items())]
-            RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-            PAGE.write_text(page_with_table(results))
+            record(release, arm, verdicts, commit, partly=bool(options.scenario))
     return status
 
 

@@ -1,6 +1,7 @@
 """The release list, the recorded shapes, the matrix's results and the docs say the same."""
 
 import json
+import re
 
 import pytest
 
@@ -48,6 +49,8 @@ def test_overlay_has_held_on_every_minor_release():
     for release in releases.last_of_each_minor():
         assert set(results[release]["overlay"].values()) == {"holds"}, release
         assert {hazard.id for hazard in HAZARDS} <= set(results[release]["overlay"])
+        for arm in ("stock", "overlay"):
+            assert re.fullmatch(r"([0-9a-f]{7,} ?)+", results[release]["commits"][arm])
 
 
 def test_table_in_the_docs_is_the_matrix_results():
