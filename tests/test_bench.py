@@ -90,7 +90,7 @@ def test_figures_are_the_median_and_the_nearest_rank(tmp_path):
 
 
 def test_a_run_that_ends_before_its_first_time_is_printed_without_a_plot(tmp_path, capsys):
-    folder = RunFolder(tmp_path, Options(("bench",), ("stock",)))
+    folder = RunFolder(tmp_path, Options(("bench",), ("stock",)), "vLLM", "no GPU")
     folder.new_arm_folder("stock")
     Writer(folder.new_history("stock", "bench")).record("sample", name="throughput", value=300)
     folder.add(Result("bench", "stock", Verdict.HANG, ["a pause hung"], 0, {}, {}, 0, 1.0, []))

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from rankstep.stress.checker import Checker
 from rankstep.stress.verdict import Verdict
 from rankstep.stress.vllm import model
+from rankstep.stress.vllm.checker import Checker
 
 BEGIN = {"kind": "begin", "dp": 2, "races": ["race"]}
 RACE = {"kind": "race", "name": "race"}

@@ -1,7 +1,7 @@
 import pytest
 
-from rankstep.stress.checker import Checker
-from rankstep.stress.vllm.cpu.cluster import root_cause
+from rankstep.stress.processes.logs import root_cause
+from rankstep.stress.vllm.checker import Checker
 from rankstep.stress.vllm.hang import MAX_IDLE_DUMMY_BATCHES, HangWatch, describe_waits
 
 DUMMY = {"kind": "enter", "rank": 0, "place": "dummy"}

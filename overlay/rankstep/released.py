@@ -17,6 +17,7 @@ MOVED = {
     "hazards:HAZARDS": "engines.vllm.hazards:HAZARDS",
     "patching.ledger:LEDGER": "engines.vllm.ledger:LEDGER",
     "patching.ledger:TRTLLM_LEDGER": "engines.trtllm.ledger:LEDGER",
+    "stress.checker:Checker": "stress.vllm.checker:Checker",
     "tuner_hazards:TUNER_HAZARDS": "engines.trtllm.hazards:HAZARDS",
 }
 

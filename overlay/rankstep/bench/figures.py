@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankstep.stress import history
-from rankstep.stress.options import STOCK
-from rankstep.stress.vllm.scenarios.bench import BENCH
+from rankstep.stress.options import BENCH_SCENARIO, STOCK
 
 FORMAT = 1
 
@@ -57,7 +56,7 @@ class Figure:
 def summarise(folder: Path, arms: Sequence[str]) -> list[Figure]:
     samples: dict[tuple[str, str], list[history.Event]] = defaultdict(list)
     for arm in arms:
-        if (path := folder / arm / BENCH.name / history.FILE_NAME).exists():
+        if (path := folder / arm / BENCH_SCENARIO / history.FILE_NAME).exists():
             for event in history.read_events(path):
                 if event["kind"] == "sample":
                     samples[event["name"], arm].append(event)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich import box
@@ -15,10 +15,10 @@ from rich.text import Text
 
 from rankstep.patching.ledger import by_reason
 from rankstep.stress.bound import describe_bound
+from rankstep.stress.harness import load_harness
 from rankstep.stress.options import OVERLAY
 from rankstep.stress.run_folder import RunFolder
 from rankstep.stress.verdict import Result, Verdict, left_out_of_overlay
-from rankstep.stress.vllm.layout import Layout
 
 _PLAIN_LINE_SECONDS = 10
 _CYCLES_FOR_A_BOUND = 30
@@ -27,18 +27,6 @@ _STYLES = {
     Verdict.HANG: "bold red",
     Verdict.VIOLATION: "bold red",
     Verdict.INCONCLUSIVE: "yellow",
-}
-_Columns = dict[str, Callable[[Result], object]]
-_VLLM_COLUMNS: _Columns = {
-    "cycles": lambda result: result.cycles,
-    "races": lambda result: sum(result.races.values()),
-    "requests": lambda result: sum(result.requests.values()),
-    "tokens": lambda result: result.tokens_checked,
-}
-_TUNER_COLUMNS: _Columns = {
-    "cycles": lambda result: result.cycles,
-    "ran on": lambda result: result.tested,
-    "": lambda result: result.outcome,
 }
 
 
@@ -51,10 +39,7 @@ class Display:
         self._subject = ""
         self._printed_at = 0.0
 
-    def starting(self, arm: str, layout: Layout, vllm: object) -> None:
-        self.launching(arm, f"vLLM {vllm} on the CPU ({layout})")
-
-    def launching(self, arm: str, what: str) -> None:
+    def starting(self, arm: str, what: str) -> None:
         self._show(arm, f"starting {what}", 0, None)
 
     def say(self, line: str) -> None:
@@ -105,12 +90,12 @@ def print_results(folder: RunFolder) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("scenario", "arm", "verdict"):
         table.add_column(heading, no_wrap=True)
-    columns = _TUNER_COLUMNS if folder.options.target == "trtllm" else _VLLM_COLUMNS
-    for heading in columns:
+    harness = load_harness(folder.options.target)
+    for heading in harness.columns:
         table.add_column(heading, justify="right", no_wrap=True)
     order = folder.options.scenarios
     for result in sorted(folder.results, key=lambda result: order.index(result.scenario)):
-        cells = [Text(str(cell(result))) for cell in columns.values()]
+        cells = [Text(str(cell(result))) for cell in harness.columns.values()]
         verdict = Text(result.verdict.value, _STYLES[result.verdict])
         table.add_row(result.scenario, result.arm, verdict, *cells)
     # A narrow terminal wraps a line; it must not cut off what a result was measured on.
@@ -122,7 +107,7 @@ def print_results(folder: RunFolder) -> None:
         for result in folder.results
         if result.findings
     ]
-    if columns is _VLLM_COLUMNS:
+    if not harness.has_stand_in:
         lines += [f"{r.arm} {r.scenario}: {r.outcome}" for r in folder.results if r.outcome]
     judged = [r for r in folder.results if r.arm == folder.options.arms[-1]]
     if all(result.verdict is Verdict.HOLDS for result in judged):
@@ -141,7 +126,7 @@ def print_results(folder: RunFolder) -> None:
         lines.append(f"Fixes active in the overlay: {fixes}")
     for reason, names in by_reason(left_out_of_overlay(folder.results)).items():
         lines.append(f"Left out of the overlay: {', '.join(names)} ({reason})")
-    tested = f" [{folder.tested}]" if folder.options.target == "trtllm" else ""
+    tested = f" [{folder.tested}]" if harness.has_stand_in else ""
     lines += [f"Run folder: {folder.path}", f"Result: {folder.conclusion}{tested}"]
     for line in lines:
         console.print(Text(line), soft_wrap=True)

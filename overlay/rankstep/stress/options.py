@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import dataclass
+
+from rankstep import registry
 
 # An arm is the code under test: one of these, or the name of a negative control.
 STOCK = "stock"
@@ -11,9 +12,9 @@ OVERLAY = "overlay"
 BOTH = "stock, then the overlay"
 # The overlay with this switch, for `rankstep bench`.
 FAST_PAUSE = "fast-pause"
-MAX_RANKS = 8
-MAX_TP = 2
-MAX_PP = 2
+# The name of each engine's scenario for `rankstep bench`.
+BENCH_SCENARIO = "bench"
+DEFAULT_ENGINE = next(iter(registry.ENGINES))
 DEFAULT_SHRINK_TRIALS = 16
 
 
@@ -33,7 +34,7 @@ class Options:
     # The steps that `explore` repeats instead of drawing its own.
     plan: str | None = None
     shrink_trials: int = DEFAULT_SHRINK_TRIALS
-    target: str = "vllm"
+    target: str = DEFAULT_ENGINE
     model: str | None = None
     # Whether the ranks keep records, and `diagnose` is asked about a hang.
     record: bool = False
@@ -44,15 +45,3 @@ class Options:
     forward_ms: int = 0
     # The number of the first cycle, for a scenario that goes on where another cluster stopped.
     first_cycle: int = 1
-
-
-def replay_command(scenario: str, arm: str, options: Options) -> str:
-    words = ["rankstep", "stress", scenario]
-    flags = {OVERLAY: [], STOCK: ["--stock"], BOTH: ["--compare"]}
-    words += flags.get(arm, ["--control", arm])
-    words += [] if options.async_scheduling else ["--no-async-scheduling"]
-    defaults = Options((), ())
-    for name in ("topology", "dp", "tp", "pp", "forward_ms", "start_method", "plan"):
-        if (value := getattr(options, name)) != getattr(defaults, name):
-            words += [f"--{name.replace('_', '-')}", str(value)]
-    return shlex.join([*words, "--shrink", "0"])

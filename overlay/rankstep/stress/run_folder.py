@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rankstep import __version__
+from rankstep import __version__, registry
 from rankstep.errors import ExitStatus, UsageError
 from rankstep.exposure import find_package
 from rankstep.stress import history
@@ -19,31 +19,24 @@ from rankstep.stress.options import Options
 from rankstep.stress.verdict import Result
 
 FORMAT = 1
-EVIDENCE = (
-    "real vLLM client, coordinator, engines, scheduler and executor; "
-    "rankstep's CPU worker over gloo; no GPU, no NCCL"
-)
 
 
 class RunFolder:
-    def __init__(
-        self, path: Path | None, options: Options, tested: str = "", evidence: str = EVIDENCE
-    ) -> None:
-        self.options, self.evidence = options, evidence
+    def __init__(self, path: Path | None, options: Options, tested: str, evidence: str) -> None:
+        self.options, self.tested, self.evidence = options, tested, evidence
         self.results: list[Result] = []
         self.exit_status: ExitStatus | None = None
         self.conclusion = "still running, or killed"
         # In what state a server that was already running has been left.
         self.aftermath = ""
         self._started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
-        packages = {name: find_package(name) for name in ("vllm", "tensorrt_llm", "torch")}
+        packages = {name: find_package(name) for name in (*registry.PACKAGES.values(), "torch")}
         self.environment = {
             "rankstep": __version__,
             **{name: package and package.version for name, package in packages.items()},
             "python": platform.python_version(),
             "cpus": len(os.sched_getaffinity(0)),
         }
-        self.tested = tested or f"vLLM {self.environment['vllm']}"
         try:
             self.path = _claim(path)
             self.save()

@@ -1,165 +1,110 @@
-"""Runs each arm's scenarios and watches them from outside the cluster, which may be stuck."""
+"""Runs each arm's scenarios on a target, and watches them from outside, since it may be stuck."""
 
 from __future__ import annotations
 
-import itertools
 import signal
-import time
-from collections import defaultdict
-from collections.abc import Callable, Collection
-from contextlib import closing
+import tempfile
+from collections.abc import Hashable
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rankstep.engines.vllm.exposure import stock_statuses
 from rankstep.errors import ExitStatus, UsageError
-from rankstep.exposure import Status
-from rankstep.stress.arms import RECORDS, await_diagnosis
-from rankstep.stress.checker import Checker
-from rankstep.stress.display import Display
+from rankstep.stress.display import Display, progress_display
 from rankstep.stress.history import Reader, Writer
-from rankstep.stress.options import Options, replay_command
 from rankstep.stress.run_folder import RunFolder
-from rankstep.stress.verdict import conclude
-from rankstep.stress.vllm.cpu.cluster import Cluster
-from rankstep.stress.vllm.differential.check import run_differential
-from rankstep.stress.vllm.hang import HangWatch, describe_waits
-from rankstep.stress.vllm.plan import Step, parse_plan, shrink, write_plan
-from rankstep.stress.vllm.scenarios import RUNNABLE
-from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL
-from rankstep.stress.vllm.scenarios.scenario import Scenario
+from rankstep.stress.target import Feature, Target, Watch
+from rankstep.stress.verdict import Result, conclude
 
-START_SECONDS = 300
 _POLL_SECONDS = 0.1
-_CYCLES_PER_TRIAL = 5
 
 
-def run_stress(options: Options, folder: RunFolder, display: Display) -> ExitStatus:
-    return run_arms(
-        folder, lambda arm: _run_arm(arm, folder, display), _known_to_fail_on_stock(options)
-    )
-
-
-def run_arms(
-    folder: RunFolder, run_arm: Callable[[str], None], known_to_fail: Collection[str]
-) -> ExitStatus:
+def run_arms(target: Target, folder: RunFolder) -> ExitStatus:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        for arm in folder.options.arms:
-            run_arm(arm)
+        with progress_display() as display:
+            for arm in folder.options.arms:
+                ArmRunner(target, arm, folder, display).run()
     except KeyboardInterrupt:
         return folder.finish(ExitStatus.INTERRUPTED, "interrupted")
     except UsageError as error:
         return folder.finish(ExitStatus.BAD_USAGE, str(error))
     finally:
         signal.signal(signal.SIGTERM, previous)
-    compare = len(folder.options.arms) > 1
-    return folder.finish(*conclude(folder.results, compare=compare, known_to_fail=known_to_fail))
+    compare, known = len(folder.options.arms) > 1, target.known_to_fail
+    return folder.finish(*conclude(folder.results, compare=compare, known_to_fail=known))
 
 
-def _known_to_fail_on_stock(options: Options) -> list[str]:
-    exposed = [name for name, status in stock_statuses().items() if status is Status.EXPOSED]
-    return [
-        name
-        for name in exposed
-        if options.async_scheduling or not RUNNABLE[name].needs_async_scheduling
-    ]
+class ArmRunner:
+    """One arm of a run. Its scenarios share processes until those are spent or do not suit."""
 
+    def __init__(self, target: Target, arm: str, folder: RunFolder, display: Display) -> None:
+        self.arm, self.folder, self.display, self.options = arm, folder, display, folder.options
+        self.arm_folder = folder.new_arm_folder(arm)
+        self._target = target
+        self._setup: Hashable = None
+        self._session = target.open(self)
 
-def _run_arm(arm: str, folder: RunFolder, display: Display) -> None:
-    """Scenarios share a set of engines until one fails: after that they cannot be trusted."""
-    options = folder.options
-    by_layout = defaultdict(list)
-    for name in options.scenarios:
-        by_layout[RUNNABLE[name].layout(options)].append(RUNNABLE[name])
-    first = next(iter(by_layout))
-    display.starting(arm, first, folder.environment["vllm"])
-    with closing(Cluster(folder.new_arm_folder(arm), arm, options, first)) as cluster:
-        bench = _Bench(arm, cluster, folder, display)
-        for scenario in itertools.chain(*by_layout.values()):
-            if scenario is DIFFERENTIAL:
-                folder.add(run_differential(bench.run, arm, options, folder.path))
-                display.finished(folder.results[-1])
-                continue
-            checker = Checker()
-            try:
-                bench.run(scenario, scenario.name, checker)
-            finally:
-                if checker.begin:
-                    folder.add(checker.result())
-            display.finished(folder.results[-1])
-            if folder.results[-1].verdict.failed and scenario.replay and checker.plan:
-                folder.add_replay(bench.shrink(scenario, checker.plan))
+    def run(self) -> None:
+        setup_for, scenarios = self._target.setup_for, self.options.scenarios
+        setups = list(map(setup_for, scenarios))
+        try:
+            for scenario in sorted(scenarios, key=lambda name: setups.index(setup_for(name))):
+                if self._session.spent and Feature.RESTARTS not in self._target.offers:
+                    break
+                self._session.conduct(scenario, self)
+        finally:
+            self._session.stop()
 
+    def judge(self, scenario: str) -> Result:
+        """Run a scenario whose one history is its result, even if it is cut short."""
+        self.watch(scenario, scenario, is_result=True)
+        self.display.finished(self.folder.results[-1])
+        return self.folder.results[-1]
 
-class _Bench:
-    """One arm's cluster, started afresh whenever it is spent or has the wrong layout."""
+    def add(self, result: Result) -> None:
+        self.folder.add(result)
+        self.display.finished(result)
 
-    def __init__(self, arm: str, cluster: Cluster, folder: RunFolder, display: Display) -> None:
-        self._arm, self._cluster, self._folder, self._display = arm, cluster, folder, display
-        self._spent = False
-
-    def run(self, scenario: Scenario, name: str, checker: Checker, **changes: Any) -> None:
-        options = replace(self._folder.options, **changes)
-        layout = scenario.layout(options)
-        if self._spent or layout != self._cluster.layout:
-            self._display.starting(self._arm, layout, self._folder.environment["vllm"])
-            self._cluster.restart(layout)
-        path = self._folder.new_history(self._arm, name)
-        self._cluster.run(scenario.name, path, **changes)
-        _follow(self._cluster, path, checker, self._display, options)
-        self._spent = scenario.kills_group or checker.result().verdict.failed
-
-    def shrink(self, scenario: Scenario, steps: str) -> str:
-        """Returns the command that replays the fewest steps which were seen to fail."""
-        options, numbers = self._folder.options, itertools.count(1)
-
-        def fails(plan: list[Step]) -> bool:
-            name = f"{scenario.name}/trial-{next(numbers)}"
-            changes = {"plan": write_plan(plan), "cycles": _CYCLES_PER_TRIAL, "seconds": None}
-            self.run(scenario, name, Checker(), **changes)
-            return self._spent
-
-        shortest = write_plan(shrink(parse_plan(steps), fails, options.shrink_trials))
-        return replay_command(scenario.name, self._arm, replace(options, plan=shortest))
-
-
-def _follow(
-    cluster: Cluster, path: Path, checker: Checker, display: Display, options: Options
-) -> None:
-    watch = HangWatch()
-    starting = 0.0
-    with closing(Reader(path)) as reader, closing(Writer(path)) as writer:
-        while True:
-            # Asked before reading, so that a dead cluster's last events still count.
-            alive = cluster.alive()
-            for event in reader.new_events():
-                checker.feed(event)
-                watch.feed(event)
-            if checker.ending:
-                return
-            if not checker.begin:
-                starting += _POLL_SECONDS
-                if not alive:
-                    raise UsageError(f"vLLM failed to start: {cluster.cause_of_death()}")
-                if starting > START_SECONDS:
-                    raise UsageError(f"vLLM did not start in {START_SECONDS} s; see {cluster.log}")
-            elif not checker.begin["kills"] and (lost := cluster.lost(checker.begin["processes"])):
-                writer.record("died", error=f"{', '.join(lost)} ended; {cluster.cause_of_death()}")
-            elif not alive:
-                writer.record("died", error=f"the front end ended; {cluster.cause_of_death()}")
-            elif watch.hung:
-                stacks = cluster.dump_stacks(checker.begin["processes"], path.parent / "stacks.txt")
-                waits = describe_waits(checker, stacks, watch.spinning)
-                records, more = cluster.log.with_name(RECORDS), {}
-                if options.record:
-                    more = await_diagnosis(records, watch.seconds_since_progress + 0.3)
-                writer.record("hang", waits=waits, **more)
+    def watch(
+        self, scenario: str, place: str | None, *, is_result: bool = False, **changes: Any
+    ) -> None:
+        """Run a scenario with changed options. Its history is kept at `place`, if there is one."""
+        setup = self._target.setup_for(scenario)
+        if self._session.spent or setup != self._setup:
+            self._session.start(scenario)
+            self._setup = setup
+        with ExitStack() as stack:
+            if place:
+                path = self.folder.new_history(self.arm, place)
             else:
-                scenario = RUNNABLE[checker.begin["scenario"]]
-                planned = scenario.planned_cycles(options)
-                display.running(checker.begin["arm"], scenario.name, checker.cycles, planned)
-            # Counted, not read from a clock, so that a suspended machine is not taken for a hang.
-            time.sleep(_POLL_SECONDS)
-            watch.tick(_POLL_SECONDS)
+                path = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)
+            options = replace(self.options, **changes)
+            watch = stack.enter_context(self._session.begin(scenario, path, options))
+            try:
+                self._follow(watch, path)
+            finally:
+                if is_result and watch.checker.begin:
+                    self.folder.add(watch.checker.result())
+
+    def _follow(self, watch: Watch, path: Path) -> None:
+        checker = watch.checker
+        with closing(Reader(path)) as reader, closing(Writer(path)) as writer:
+            while not watch.cut_short:
+                # Asked before reading, so that the last events of the dead still count.
+                alive = self._session.alive()
+                for event in reader.new_events():
+                    checker.feed(event)
+                    watch.silence.feed(event)
+                if checker.ending:
+                    return
+                if checker.begin:
+                    self.display.running(
+                        self.arm, watch.title, checker.cycles, watch.planned_cycles
+                    )
+                if ending := watch.notice(alive):
+                    writer.record(**ending)
+                elif not watch.cut_short:
+                    self._session.wait(_POLL_SECONDS)
+                    watch.silence.tick(_POLL_SECONDS)

@@ -12,6 +12,7 @@ import psutil
 
 from rankstep.errors import UsageError
 from rankstep.stress.processes import confinement
+from rankstep.stress.processes.logs import read_from, root_cause
 
 _LOG_BYTES = 4 * 2**20
 
@@ -65,10 +66,9 @@ class ProcessTree:
             )
         return False
 
-    def output(self) -> str:
-        with self.log.open("rb") as log:
-            log.seek(max(self._log_start, self.log.stat().st_size - _LOG_BYTES))
-            return log.read().decode(errors="replace")
+    def cause_of_death(self) -> str:
+        start = max(self._log_start, self.log.stat().st_size - _LOG_BYTES)
+        return f"{root_cause(read_from(self.log, start))} (see {self.log})"
 
     def close(self, grace_seconds: float = 0) -> None:
         # A second Ctrl-C waits until this is done.

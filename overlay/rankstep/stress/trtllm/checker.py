@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from rankstep.stress.arms import diagnosis_lines
+from rankstep.stress.checker import MAX_FINDINGS
 from rankstep.stress.history import Event
 from rankstep.stress.trtllm import script
 from rankstep.stress.trtllm.grid import Grid, Mapping
 from rankstep.stress.trtllm.scenarios import RUNNABLE
 from rankstep.stress.trtllm.script import Op, WarmUp
 from rankstep.stress.verdict import Result, Verdict
-
-_MAX_FINDINGS = 20
 
 
 class TunerChecker:
@@ -127,7 +126,7 @@ class TunerChecker:
             values.add(value)
 
     def _violate(self, message: str) -> None:
-        if len(self._violations) < _MAX_FINDINGS:
+        if len(self._violations) < MAX_FINDINGS:
             self._violations.append(f"cycle {self.cycles + 1}: {message}")
 
     def _judge_warm_up(self) -> None:
@@ -165,3 +164,6 @@ class TunerChecker:
                 self._violate(f"op {op.name}: rank {rank} timed every tactic, not its share")
             if self._warm_up.all_cached and result["timed"]:
                 self._violate(f"op {op.name}: rank {rank} tuned again what the cache file holds")
+
+
+new_checker = TunerChecker

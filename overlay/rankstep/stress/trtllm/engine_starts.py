@@ -7,17 +7,20 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rankstep.errors import UsageError
 from rankstep.stress.arms import RECORDS, also_for_ray, arm_variables
-from rankstep.stress.display import Display
+from rankstep.stress.history import Event
+from rankstep.stress.options import Options
 from rankstep.stress.processes.tree import ProcessTree
-from rankstep.stress.run_folder import RunFolder
+from rankstep.stress.runner import ArmRunner
+from rankstep.stress.target import Feature, Session, Target, Watch
 from rankstep.stress.verdict import Result, Verdict
-from rankstep.stress.vllm.cpu.cluster import root_cause
 
 STARTS = ("cold-start", "warm-start")
 DEFAULT_STARTS = 5
@@ -51,70 +54,128 @@ def start_command(arguments: dict[str, Any], launcher: Sequence[str]) -> list[st
     return [*python, "-m", "rankstep.stress.trtllm.engine_start", json.dumps(arguments)]
 
 
-def run_arm(arm: str, folder: RunFolder, display: Display, command: Sequence[str]) -> None:
-    options, arm_folder = folder.options, folder.new_arm_folder(arm)
-    planned = options.cycles or DEFAULT_STARTS
-    outcomes: dict[str, list[tuple[str, str]]] = {kind: [] for kind in STARTS}
-    started = time.monotonic()
-    try:
-        for number in range(1, planned + 1):
-            cache = arm_folder / f"{number}.cache.json"
-            for kind in STARTS:
-                display.running(arm, kind, number - 1, planned)
-                log = arm_folder / f"{number}-{kind}.log"
-                outcome, detail = _start(command, arm, cache, log, options.timeout or START_SECONDS)
-                outcomes[kind].append((outcome, f"start {number} {detail}"))
-                if outcome == "failed" and not cache.exists() and number == 1:
-                    raise UsageError(f"the engine failed before it had tuned: {detail}")
-                # After a cold start that wrote no file, the next would not be warm.
-                if not cache.exists():
-                    break
-    finally:
-        for kind, starts in outcomes.items():
-            folder.add(_result(kind, arm, starts, folder, time.monotonic() - started))
-            display.finished(folder.results[-1])
+class StartsTarget(Target):
+    """The installed engine, which `command` starts and runs to its first token."""
+
+    evidence = "whole starts of the installed engine, each to its first token"
+    offers = frozenset({Feature.RESTARTS})
+
+    def __init__(self, options: Options, command: Sequence[str], version: str) -> None:
+        self.options, self._command = replace(options, scenarios=STARTS), command
+        self.tested = f"TensorRT-LLM {version}"
+
+    def open(self, runner: ArmRunner) -> Session:
+        return _StartsSession(self._command, runner)
 
 
-def _start(
-    command: Sequence[str], arm: str, cache: Path, log: Path, seconds: float
-) -> tuple[str, str]:
-    records = log.with_suffix(f".{RECORDS}")
-    variables = arm_variables(arm, records) | {"TLLM_AUTOTUNER_CACHE_PATH": str(cache)}
-    environment = {**os.environ, **also_for_ray(variables)}
-    # MPI spawns its workers through the mpiexec that pip has put beside this Python.
-    environment["PATH"] = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
-    engine = ProcessTree([command], None, environment, log)
-    try:
-        deadline = time.monotonic() + seconds
-        while engine.alive():
-            if time.monotonic() > deadline:
-                return "hung", f"made no token in {seconds:g} s (see {log}, and diagnose {records})"
-            time.sleep(0.1)
-        if engine.exit_status:
-            return "failed", f"ended in {root_cause(engine.output())} (see {log})"
-    finally:
-        engine.close(_GRACE_SECONDS)
-    return "passed", ""
+class _Tally:
+    """The checker of all starts of one kind. Each start is a history of its own."""
+
+    def __init__(self, kind: str, runner: ArmRunner) -> None:
+        self.begin: Event = {"scenario": kind, "t": time.monotonic()}
+        self.ending: Event = {}
+        self.cycles = 0
+        self._runner = runner
+        self._counts: Counter[str] = Counter()
+        self._findings: list[str] = []
+
+    def feed(self, event: Event) -> None:
+        self.ending = event
+        self._counts[event["outcome"]] += 1
+        self._findings += (
+            [f"start {self.cycles + 1} {event['detail']}"] if "detail" in event else []
+        )
+
+    def result(self) -> Result:
+        counts = self._counts
+        verdict = (
+            Verdict.HANG if counts["hung"] else Verdict.VIOLATION if counts["failed"] else None
+        )
+        rate = f"{counts['passed']} of {counts.total()} starts passed"
+        return Result(
+            scenario=self.begin["scenario"],
+            arm=self._runner.arm,
+            verdict=verdict or (Verdict.HOLDS if counts else Verdict.INCONCLUSIVE),
+            findings=[rate, *self._findings],
+            cycles=counts.total(),
+            races={},
+            requests=dict(counts),
+            tokens_checked=0,
+            seconds=round(time.monotonic() - self.begin["t"], 2),
+            fixes=[],
+            layout=f"model {self._runner.options.model}",
+            tested=self._runner.folder.tested,
+            outcome=rate,
+        )
 
 
-def _result(
-    kind: str, arm: str, starts: list[tuple[str, str]], folder: RunFolder, seconds: float
-) -> Result:
-    counts = Counter(outcome for outcome, _ in starts)
-    verdict = Verdict.HANG if counts["hung"] else Verdict.VIOLATION if counts["failed"] else None
-    rate = f"{counts['passed']} of {len(starts)} starts passed"
-    return Result(
-        scenario=kind,
-        arm=arm,
-        verdict=verdict or (Verdict.HOLDS if starts else Verdict.INCONCLUSIVE),
-        findings=[rate, *(detail for outcome, detail in starts if outcome != "passed")],
-        cycles=len(starts),
-        races={},
-        requests=dict(counts),
-        tokens_checked=0,
-        seconds=round(seconds, 2),
-        fixes=[],
-        layout=f"model {folder.options.model}",
-        tested=folder.tested,
-        outcome=rate,
-    )
+class _StartsSession(Session):
+    """One arm's starts. No process outlives the start that it belongs to."""
+
+    _engine: ProcessTree
+
+    def __init__(self, command: Sequence[str], runner: ArmRunner) -> None:
+        self._command, self._runner = command, runner
+        self._planned = runner.options.cycles or DEFAULT_STARTS
+        self._tallies = {kind: _Tally(kind, runner) for kind in STARTS}
+
+    def start(self, scenario: str) -> None:
+        pass
+
+    def stop(self) -> None:
+        pass
+
+    def alive(self) -> bool:
+        return self._engine.alive()
+
+    def conduct(self, scenario: str, runner: ArmRunner) -> None:
+        """Each warm start follows the cold one that wrote its file, so both are run as one."""
+        cold, warm = STARTS
+        if scenario == warm:
+            return
+        try:
+            for number in range(1, self._planned + 1):
+                runner.watch(cold, None, first_cycle=number)
+                ending = self._tallies[cold].ending
+                if self._cache(number).exists():
+                    runner.watch(warm, None, first_cycle=number)
+                elif ending["outcome"] == "failed" and number == 1:
+                    raise UsageError(f"the engine failed before it had tuned: {ending['detail']}")
+        finally:
+            for tally in self._tallies.values():
+                runner.add(tally.result())
+
+    @contextmanager
+    def begin(self, scenario: str, history: Path, options: Options) -> Iterator[Watch]:
+        number, limit = options.first_cycle, options.timeout or START_SECONDS
+        log = self._runner.arm_folder / f"{number}-{scenario}.log"
+        records = log.with_suffix(f".{RECORDS}")
+        variables = arm_variables(self._runner.arm, records)
+        variables["TLLM_AUTOTUNER_CACHE_PATH"] = str(self._cache(number))
+        environment = {**os.environ, **also_for_ray(variables)}
+        # MPI spawns its workers through the mpiexec that pip has put beside this Python.
+        folders = [*os.get_exec_path(), os.path.dirname(sys.executable)]
+        environment["PATH"] = os.pathsep.join(folders)
+
+        def notice(alive: bool) -> Event | None:
+            if not alive and not self._engine.exit_status:
+                return {"kind": "end", "outcome": "passed"}
+            if not alive:
+                detail = f"ended in {self._engine.cause_of_death()}"
+                return {"kind": "died", "outcome": "failed", "detail": detail}
+            if watch.silence.seconds > limit:
+                detail = f"made no token in {limit:g} s (see {log}, and diagnose {records})"
+                return {"kind": "hang", "outcome": "hung", "detail": detail}
+            return None
+
+        tally = self._tallies[scenario]
+        tally.ending, tally.cycles = {}, number - 1
+        watch = Watch(scenario, self._planned, tally, notice)
+        self._engine = ProcessTree([self._command], None, environment, log)
+        try:
+            yield watch
+        finally:
+            self._engine.close(_GRACE_SECONDS)
+
+    def _cache(self, number: int) -> Path:
+        return self._runner.arm_folder / f"{number}.cache.json"

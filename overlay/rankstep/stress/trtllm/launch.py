@@ -44,7 +44,7 @@ def _run_pool(brief: dict[str, Any], grid: Grid) -> None:
 def _run_actors(brief: dict[str, Any], grid: Grid) -> None:
     import ray
 
-    from rankstep.stress.vllm.cpu.local_ray import start_local_ray
+    from rankstep.stress.processes.local_ray import start_local_ray
 
     start_local_ray(grid.size)
     actor = ray.remote(type("Worker", (), {"serve": lambda self, rank: _serve(brief, rank)}))

@@ -19,10 +19,11 @@ import torch
 
 from rankstep.engines.trtllm.contract import TUNER_MODULE
 from rankstep.engines.trtllm.fixes.warmup_meetings import SAME_BATCH, WARMUP_MEETINGS
-from rankstep.engines.trtllm.ledger import LEDGER as TRTLLM_LEDGER
+from rankstep.engines.trtllm.ledger import LEDGER
 from rankstep.patching.wrapping import apply_fix
 from rankstep.stress.history import Writer
 from rankstep.stress.processes import confinement
+from rankstep.stress.processes.stacks import answer_with_stacks
 from rankstep.stress.trtllm import controls
 from rankstep.stress.trtllm.communicators import MPIDist, TorchDist
 from rankstep.stress.trtllm.grid import MPI_LAUNCHERS, Grid, Mapping
@@ -33,12 +34,11 @@ from rankstep.stress.trtllm.scenarios import RUNNABLE
 from rankstep.stress.trtllm.script import TOKENS, WarmUp, at
 from rankstep.stress.trtllm.standin import absent, device
 from rankstep.stress.trtllm.standin.package import home_of
-from rankstep.stress.vllm.cpu import probe
 
 _CACHE_VARIABLE = "TLLM_AUTOTUNER_CACHE_PATH"
 
 
-class Rank:
+class TunerRank:
     def __init__(self, brief: dict[str, Any], rank: int | None) -> None:
         self._scratch, self._grid = Path(brief["scratch"]), Grid(**brief["grid"])
         rank = self._join(rank)
@@ -54,7 +54,7 @@ class Rank:
         return self._mapping.rank
 
     def serve(self) -> None:
-        fixes = [name for name in TRTLLM_LEDGER.entries if TRTLLM_LEDGER.is_wanted(name)]
+        fixes = [name for name in LEDGER.entries if LEDGER.is_wanted(name)]
         draft = self._scratch / f"{self.number}.draft"
         draft.write_text(json.dumps({"rank": self.number, "pid": os.getpid(), "fixes": fixes}))
         draft.replace(draft.with_suffix(".ready"))
@@ -91,7 +91,7 @@ class Rank:
         home = importlib.import_module(OWN_WARM_UP if brief["installed"] else module)
         # A real engine needs a real model, so the harness's own takes its place and its wrappers.
         for fix in (WARMUP_MEETINGS, SAME_BATCH):
-            if brief["installed"] and TRTLLM_LEDGER.is_wanted(fix.name):
+            if brief["installed"] and LEDGER.is_wanted(fix.name):
                 apply_fix(fix, home)
         self._home = getattr(home, owner)
         if brief["arm"] in controls.CONTROLS:
@@ -141,9 +141,9 @@ def serve(brief: dict[str, Any], rank: int | None = None) -> None:
     log = os.open(brief["log"], os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    probe.answer_with_stacks(Path(brief["scratch"]))
+    answer_with_stacks(Path(brief["scratch"]))
     try:
-        member = Rank(brief, rank)
+        member = TunerRank(brief, rank)
     except BaseException:
         traceback.print_exc()
         Path(brief["scratch"], "failed").touch()

@@ -14,12 +14,12 @@ from typing import Any
 
 from rankstep.errors import UsageError
 from rankstep.stress.arms import RECORDS, arm_variables
+from rankstep.stress.processes.logs import read_from, root_cause
+from rankstep.stress.processes.stacks import collect_stacks
 from rankstep.stress.processes.tree import ProcessTree
+from rankstep.stress.processes.variables import OFFLINE, inherited
 from rankstep.stress.trtllm.grid import Grid
 from rankstep.stress.trtllm.subject import Subject
-from rankstep.stress.vllm.cpu import probe
-from rankstep.stress.vllm.cpu.cluster import root_cause
-from rankstep.stress.vllm.cpu.environment import OFFLINE
 
 PEER_TIMEOUT = 8
 WATCHDOG_SECONDS = 4
@@ -52,7 +52,7 @@ class Ranks:
         without_overlay: int | None,
         record: bool,
     ) -> None:
-        self.setup = grid, without_overlay
+        self.grid = grid
         self.log, self._scratch = folder / "ranks.log", folder / "scratch"
         self.processes: list[dict[str, Any]] = []
         self._orders = itertools.count()
@@ -70,17 +70,14 @@ class Ranks:
             "log": str(self.log),
             "harness": os.getpid(),
         }
-        environment = {**os.environ, **_FIXED, "TMPDIR": str(self._scratch)}
+        environment = {**inherited(), **_FIXED, "TMPDIR": str(self._scratch)}
         environment |= arm_variables(arm, folder / RECORDS if record else None)
-        if search_path := environment.get("PYTHONPATH"):
-            folders = search_path.split(os.pathsep)
-            environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders))
         command = [sys.executable, "-m", "rankstep.stress.trtllm.launch", json.dumps(brief)]
         self._tree = ProcessTree([command], self._scratch, environment, self.log)
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        while len(ready := sorted(self._scratch.glob("*.ready"))) < self.setup[0].size:
+        while len(ready := sorted(self._scratch.glob("*.ready"))) < self.grid.size:
             if not self.alive():
                 raise UsageError(f"the ranks failed to start: {self.cause_of_death()}")
             if time.monotonic() > deadline:
@@ -100,16 +97,14 @@ class Ranks:
 
     def said(self) -> str:
         """What the ranks have printed since the last order."""
-        with self.log.open("rb") as log:
-            log.seek(self._log_start)
-            return log.read().decode(errors="replace")
+        return read_from(self.log, self._log_start)
 
     def cause_of_death(self) -> str:
         return f"{root_cause(self.said())} (see {self.log})"
 
     def dump_stacks(self, path: Path) -> dict[int, str]:
         pids = {p["pid"]: p["rank"] for p in self.processes if self._tree.has(p["pid"])}
-        stacks = {pids[pid]: s for pid, s in probe.collect_stacks(self._scratch, pids).items()}
+        stacks = {pids[pid]: s for pid, s in collect_stacks(self._scratch, pids).items()}
         path.write_text("".join(f"== rank {rank}\n{stack}\n" for rank, stack in stacks.items()))
         return stacks
 

@@ -6,8 +6,8 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rankstep.engines.trtllm.hazards import HAZARDS as TUNER_HAZARDS
-from rankstep.stress.options import Options
+from rankstep.engines.trtllm.hazards import HAZARDS
+from rankstep.stress.options import BENCH_SCENARIO, Options
 from rankstep.stress.trtllm.grid import Grid
 from rankstep.stress.trtllm.mix import draw_warm_up
 from rankstep.stress.trtllm.script import TACTICS, TOKENS, Op, WarmUp
@@ -16,7 +16,7 @@ Cycle = Callable[[random.Random], list[WarmUp]]
 
 
 @dataclass(frozen=True)
-class Scenario:
+class TunerScenario:
     name: str
     summary: str
     cycle: Cycle
@@ -48,9 +48,9 @@ def _once(*ops: Op, **how: bool) -> Cycle:
     return lambda _: [WarmUp(ops, **how)]  # type: ignore[arg-type]
 
 
-def _row(name: str, cycle: Cycle, race: str, **how: object) -> Scenario:
-    [hazard] = [hazard for hazard in TUNER_HAZARDS if hazard.id == name]
-    return Scenario(name, hazard.symptom, cycle, (race,), **how)  # type: ignore[arg-type]
+def _row(name: str, cycle: Cycle, race: str, **how: object) -> TunerScenario:
+    [hazard] = [hazard for hazard in HAZARDS if hazard.id == name]
+    return TunerScenario(name, hazard.symptom, cycle, (race,), **how)  # type: ignore[arg-type]
 
 
 _GEMM, _MOE = Op("gemm", "PARALLEL"), Op("moe", "BROADCAST")
@@ -66,8 +66,12 @@ _SYMMETRIC = (
 _STAGED = (_NORM, _GEMM, _MOE, _ALL_REDUCE, Op("head", "PARALLEL", stage=1, must_split=True))
 
 
-def _symmetric(name: str, summary: str, grid: Grid, ops: tuple[Op, ...] = _SYMMETRIC) -> Scenario:
-    return Scenario(name, f"a cold start with each strategy, {summary}", _once(*ops), grid=grid)
+def _symmetric(
+    name: str, summary: str, grid: Grid, ops: tuple[Op, ...] = _SYMMETRIC
+) -> TunerScenario:
+    return TunerScenario(
+        name, f"a cold start with each strategy, {summary}", _once(*ops), grid=grid
+    )
 
 
 def _three_starts(_: random.Random) -> list[WarmUp]:
@@ -82,13 +86,13 @@ def _three_starts(_: random.Random) -> list[WarmUp]:
 
 _SCENARIOS = (
     _symmetric("symmetric", "on two ranks", Grid()),
-    Scenario(
+    TunerScenario(
         "independent-calls-differ",
         "the ranks call an INDEPENDENT op unequally often",
         _once(replace(_NORM, calls=(1, 3)), _GEMM),
         ("calls",),
     ),
-    Scenario(
+    TunerScenario(
         "nested-brief-timing",
         "one rank times an op briefly, and so makes fewer nested calls",
         _once(Op("outer", "INDEPENDENT", extra_microseconds=(0, 1000), nested=_NORM), _GEMM),
@@ -121,33 +125,33 @@ _SCENARIOS = (
         _once(replace(_ALL_REDUCE, cached=_ALL, stale=(False, True))),
         "tactics",
     ),
-    Scenario(
+    TunerScenario(
         "merge-brief-timing",
         "one rank measures a MERGE tactic at over a millisecond, and its peer below",
         _once(replace(_ALL_REDUCE, extra_microseconds=(0, 1000))),
     ),
     _row("parallel-never-called", _once(replace(_GEMM, calls=(2, 0))), "calls"),
     _row("parallel-in-broadcast", _once(replace(_MOE, nested=_GEMM)), "calls"),
-    Scenario(
+    TunerScenario(
         "parallel-communicates",
         "a PARALLEL op whose runner communicates, with the rank in its key",
         _once(Op("megamoe", "PARALLEL", communicates=True, rank_in_key=True)),
     ),
     _row("warm-cache", _three_starts, "hits"),
-    Scenario(
+    TunerScenario(
         "bare-autotune",
         "hits differ in an autotune() block outside the engine's warm-up",
         _once(*(replace(op, cached=_FIRST_ONLY) for op in (_GEMM, _ALL_REDUCE)), bare=True),
         ("hits",),
     ),
-    Scenario(
+    TunerScenario(
         "slow-tuning",
         "one rank compiles for longer than the watchdog waits; it is reported, not killed",
         _once(replace(_NORM, cached=_FIRST_ONLY, compile_seconds=5), _GEMM),
         ("hits",),
         must_say="watchdog: rank 1 has stood still",
     ),
-    Scenario(
+    TunerScenario(
         "random-mix",
         "seeded warm-ups of random ops, caches, sizes, failures and call counts",
         lambda rng: [draw_warm_up(rng)],
@@ -166,7 +170,7 @@ _SCENARIOS = (
         "sizes",
         error="profile lists differ",
     ),
-    Scenario(
+    TunerScenario(
         "merge-tactic-throws",
         "a MERGE tactic raises on one rank; the watchdog has to name it",
         _once(replace(_ALL_REDUCE, failing=((), (2,), ()))),
@@ -175,7 +179,7 @@ _SCENARIOS = (
             "alone raised",
         ),
     ),
-    Scenario(
+    TunerScenario(
         "rank-without-overlay",
         "one rank has no rankstep; it has to be named, and all stay stock",
         _once(*_SYMMETRIC),
@@ -195,6 +199,6 @@ _SCENARIOS = (
     _symmetric("symmetric-torch", "on torch.distributed", Grid("torch")),
 )
 SCENARIOS = {scenario.name: scenario for scenario in _SCENARIOS}
-_BENCH = Scenario("bench", "symmetric, in real time", _once(*_SYMMETRIC, measured=True))
+_BENCH = TunerScenario(BENCH_SCENARIO, "symmetric, in real time", _once(*_SYMMETRIC, measured=True))
 # With the one that only `rankstep bench` offers.
 RUNNABLE = SCENARIOS | {_BENCH.name: _BENCH}

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from rankstep.stress.checker import Checker
 from rankstep.stress.history import Event
+from rankstep.stress.target import Silence
+from rankstep.stress.vllm.checker import Checker
 
 QUIET_SECONDS = 5.0
 # Any call is over within two waves' worth of dummy batches, and a wave votes every 32 steps.
@@ -26,29 +27,25 @@ _ENGINE_FRAMES = {
 }
 
 
-class HangWatch:
-    """The group hangs when it has made no progress for a while and is still or only spins."""
+class HangWatch(Silence):
+    """A silence that also knows a group which makes no progress, but only spins."""
 
     def __init__(self) -> None:
-        self._since_progress = 0.0
-        self._since_any_event = 0.0
+        super().__init__()
+        self.seconds_since_progress = 0.0
         self._dummy_batches = 0
 
     def feed(self, event: Event) -> None:
-        self._since_any_event = 0.0
+        super().feed(event)
         if event.get("place") == "dummy" or event["kind"] == "launch":
             self._dummy_batches += event["rank"] == 0
         elif event["kind"] not in ("leave", "retire"):
-            self._since_progress = 0.0
+            self.seconds_since_progress = 0.0
             self._dummy_batches = 0
 
     def tick(self, seconds: float) -> None:
-        self._since_progress += seconds
-        self._since_any_event += seconds
-
-    @property
-    def seconds_since_progress(self) -> float:
-        return self._since_progress
+        self.seconds_since_progress += seconds
+        super().tick(seconds)
 
     @property
     def spinning(self) -> bool:
@@ -56,7 +53,7 @@ class HangWatch:
 
     @property
     def hung(self) -> bool:
-        return (self._since_progress if self.spinning else self._since_any_event) >= QUIET_SECONDS
+        return (self.seconds_since_progress if self.spinning else self.seconds) >= QUIET_SECONDS
 
 
 def describe_waits(checker: Checker, engine_stacks: Mapping[int, str], spinning: bool) -> list[str]:

@@ -1,25 +1,58 @@
-"""The shape of a cluster: how its ranks are started and reached."""
+"""The shape of a cluster: how its ranks are started and reached, and what that offers."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from rankstep.stress.target import Feature
+
+MAX_RANKS = 8
+MAX_TP = 2
+MAX_PP = 2
+
+
+class Topology(NamedTuple):
+    """One way to deploy vLLM."""
+
+    summary: str
+    offers: frozenset[Feature]
+
+
+_IN_PROCESS = frozenset({Feature.FRONT_END, Feature.ONE_SERVER})
+_ONE_SERVER = frozenset({Feature.HTTP, Feature.ONE_SERVER})
+_SEPARATE = frozenset({Feature.HTTP, Feature.SEPARATE_SERVERS})
 TOPOLOGIES = {
-    "python": "AsyncLLM in the caller's process",
-    "ray": "AsyncLLM, with the engines as actors of a local Ray",
-    "serve": "vllm serve with one API server",
-    "api-servers": "vllm serve with two API servers",
-    "headless": "vllm serve with rank 0, and a headless one with the other ranks",
-    "external": "a vllm serve for each rank (external load balancing)",
-    "hybrid": "two vllm serve with half of the ranks each (hybrid load balancing)",
+    "python": Topology("AsyncLLM in the caller's process", _IN_PROCESS),
+    "ray": Topology("AsyncLLM, with the engines as actors of a local Ray", _IN_PROCESS),
+    "serve": Topology("vllm serve with one API server", _ONE_SERVER),
+    "api-servers": Topology(
+        "vllm serve with two API servers", _ONE_SERVER | {Feature.TWO_API_SERVERS}
+    ),
+    "headless": Topology(
+        "vllm serve with rank 0, and a headless one with the other ranks",
+        _ONE_SERVER | {Feature.HEADLESS_NODE},
+    ),
+    "external": Topology("a vllm serve for each rank (external load balancing)", _SEPARATE),
+    "hybrid": Topology(
+        "two vllm serve with half of the ranks each (hybrid load balancing)", _SEPARATE
+    ),
 }
-IN_PROCESS = ("python", "ray")
-# Those in which one call reaches every rank.
-INTERNAL = (*IN_PROCESS, "serve", "api-servers", "headless")
+IN_PROCESS = [name for name, each in TOPOLOGIES.items() if Feature.FRONT_END in each.offers]
+
+# What each target offers. The CPU cluster adds what its topology does.
+CPU_CLUSTER = frozenset(
+    {Feature.GATES, Feature.TOKEN_REFERENCE, Feature.OWN_WORKER, Feature.SLEEP, Feature.RESTARTS}
+)
+LAUNCHED = _ONE_SERVER | {Feature.RESTARTS}
+# At most. The topology of running servers is known only once they have been asked.
+ATTACHED = _ONE_SERVER | _SEPARATE
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A topology with its sizes."""
+
     topology: str = "python"
     dp: int = 2
     tp: int = 1

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import random
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from rankstep.errors import UsageError
+from rankstep.stress.options import BOTH, OVERLAY, STOCK, Options
 
 MAX_STEPS = 100
 _MODES = ("abort", "wait", "keep")
@@ -93,3 +95,15 @@ def shrink(plan: list[Step], fails: Callable[[list[Step]], bool], trials: int) -
                 start += run
         run //= 2
     return plan
+
+
+def replay_command(scenario: str, arm: str, options: Options) -> str:
+    words = ["rankstep", "stress", scenario]
+    flags = {OVERLAY: [], STOCK: ["--stock"], BOTH: ["--compare"]}
+    words += flags.get(arm, ["--control", arm])
+    words += [] if options.async_scheduling else ["--no-async-scheduling"]
+    defaults = Options((), ())
+    for name in ("topology", "dp", "tp", "pp", "forward_ms", "start_method", "plan"):
+        if (value := getattr(options, name)) != getattr(defaults, name):
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    return shlex.join([*words, "--shrink", "0"])

@@ -17,21 +17,21 @@ _microseconds = 0
 _INERT_CALLS = ("CUDAGraph", "current_stream", "graph", "stream", "synchronize", "empty_cache")
 
 
-class _Event:
+class _CudaEvent:
     def __init__(self, enable_timing: bool = False) -> None:
         self._at = 0
 
     def record(self) -> None:
         self._at = _microseconds
 
-    def elapsed_time(self, later: _Event) -> float:
+    def elapsed_time(self, later: _CudaEvent) -> float:
         return (later._at - self._at) / 1000
 
 
 def replace_cuda() -> None:
     replacements: dict[str, Any] = {
         **dict.fromkeys(_INERT_CALLS, INERT),
-        "Event": _Event,
+        "Event": _CudaEvent,
         "get_device_name": lambda: "no GPU",
         "get_device_capability": lambda: (0, 0),
     }
@@ -41,7 +41,7 @@ def replace_cuda() -> None:
 
 def spend(microseconds: int, in_real_time: bool = False) -> None:
     global _microseconds
-    if torch.cuda.Event is _Event:  # type: ignore[comparison-overlap]
+    if torch.cuda.Event is _CudaEvent:  # type: ignore[comparison-overlap]
         _microseconds += microseconds
         # Spinning, as a host does that waits for its device.
         until = time.perf_counter() + in_real_time * microseconds / 1e6

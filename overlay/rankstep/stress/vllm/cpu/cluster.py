@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -19,11 +18,11 @@ import psutil
 
 from rankstep.stress.options import Options
 from rankstep.stress.processes import confinement
+from rankstep.stress.processes.logs import read_from, root_cause
+from rankstep.stress.processes.stacks import collect_stacks
 from rankstep.stress.vllm.cpu import probe
 from rankstep.stress.vllm.cpu.environment import FRONT_END_ENDED, LAYOUT, prepare
 from rankstep.stress.vllm.layout import Layout
-
-_EXCEPTION_LINE = re.compile(r"(?:^|\] |\) )([A-Za-z_][\w.]*(?:Error|Exception)\b(?::.*)?)$")
 
 
 class Cluster:
@@ -47,9 +46,11 @@ class Cluster:
                 start_new_session=True,
             )
 
-    def run(self, scenario: str, history: Path, **options: Any) -> None:
+    def run(self, scenario: str, history: Path, options: Options) -> None:
         assert self._driver.stdin is not None
-        order = json.dumps({"scenario": scenario, "history": str(history), "options": options})
+        order = json.dumps(
+            {"scenario": scenario, "history": str(history), "options": vars(options)}
+        )
         # A driver that has died is reported by whoever asks `alive`.
         with contextlib.suppress(BrokenPipeError):
             self._driver.stdin.write(f"{order}\n".encode())
@@ -75,14 +76,12 @@ class Cluster:
         return [_name(process) for process in processes if _has_ended(process["pid"])]
 
     def cause_of_death(self) -> str:
-        with self.log.open("rb") as log:
-            log.seek(self._log_start)
-            return f"{root_cause(log.read().decode(errors='replace'))} (see {self.log})"
+        return f"{root_cause(read_from(self.log, self._log_start))} (see {self.log})"
 
     def dump_stacks(self, processes: list[dict[str, Any]], path: Path) -> dict[int, str]:
         """Write every process's stacks to `path`, and return the engines' by rank."""
         members = {process.pid for process in self._members()}
-        stacks = probe.collect_stacks(self._scratch, members & {p["pid"] for p in processes})
+        stacks = collect_stacks(self._scratch, members & {p["pid"] for p in processes})
         with path.open("w") as file:
             for process in processes:
                 file.write(f"== {_name(process)}\n{stacks.get(process['pid'], '')}\n")
@@ -98,7 +97,6 @@ class Cluster:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _choose(self, layout: Layout) -> None:
-        self.layout = layout
         (self._scratch / LAYOUT).write_text(json.dumps(asdict(layout)))
 
     def _kill_members(self, spare: int | None = None) -> None:
@@ -147,14 +145,3 @@ def _has_ended(pid: int) -> bool:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def root_cause(log: str) -> str:
-    """What ended the cluster. The front end's own error mostly just points at an engine's."""
-    lines = [line.strip() for line in log.splitlines() if line.strip()]
-    refusals = [line for line in lines if "RANKSTEP=strict refuses" in line]
-    errors = [(line, match[1]) for line in lines if (match := _EXCEPTION_LINE.search(line))]
-    logged = [error for line, error in errors if " ERROR " in line]
-    # An early traceback that was not logged as an error is a failed optional import.
-    raised = [error for _, error in errors]
-    return (refusals or logged or raised[-1:] or ["it logged no error"])[0]

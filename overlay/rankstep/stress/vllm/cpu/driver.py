@@ -143,7 +143,7 @@ async def _run_orders(
                 processes=processes,
                 **facts,
             )
-            await scenario.run(group, Options(**vars(options) | order["options"]))
+            await scenario.run(group, Options(**order["options"]))
 
 
 if __name__ == "__main__":

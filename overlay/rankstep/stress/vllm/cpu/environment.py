@@ -9,12 +9,14 @@ from pathlib import Path
 
 from rankstep.engines.vllm.their_plugins import GENERAL, PLATFORM, find_plugins
 from rankstep.stress.arms import RECORDS, arm_variables
-from rankstep.stress.options import MAX_PP, MAX_TP, Options
+from rankstep.stress.options import Options
+from rankstep.stress.processes.variables import OFFLINE as OFFLINE
+from rankstep.stress.processes.variables import inherited
 from rankstep.stress.vllm import model
+from rankstep.stress.vllm.layout import MAX_PP, MAX_TP
 
 ARCHITECTURE = "RankstepMoeForCausalLM"
 MODEL_FOLDER = "model"
-RAY_DEVICE = "rankstep_device"
 LAYOUT = "layout.json"
 FRONT_END_ENDED = "front-end-ended"
 CONTROL_VARIABLE = "RANKSTEP_STRESS_CONTROL"
@@ -26,17 +28,6 @@ BLOCK_SIZE = 16
 _PLATFORM_PLUGIN = "rankstep_cpu"
 # These describe some other group, or would hide the log or the platform plugin.
 _FOREIGN_PREFIXES = ("VLLM_DP_", "VLLM_ELASTIC_EP_", "VLLM_PORT", "VLLM_LOGGING_", "PYTHONSAFEPATH")
-OFFLINE = {
-    "DO_NOT_TRACK": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    "OMP_NUM_THREADS": "1",
-    "PYTHONUNBUFFERED": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # torch's TCPStore looks up the name of every peer. This keeps glibc from asking DNS.
-    "RES_OPTIONS": "attempts:0",
-}
 _FIXED = {
     **OFFLINE,
     "CUDA_VISIBLE_DEVICES": "",
@@ -57,12 +48,8 @@ def prepare(scratch: Path, arm: str, options: Options) -> dict[str, str]:
     """Fill `scratch`, the cluster's working directory, and return the cluster's environment."""
     _write_model(scratch / MODEL_FOLDER, options.dp)
     _write_platform_plugin(scratch)
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN_PREFIXES)}
-    if search_path := inherited.get("PYTHONPATH"):
-        folders = search_path.split(os.pathsep)
-        inherited["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders))
     return {
-        **inherited,
+        **{k: v for k, v in inherited().items() if not k.startswith(_FOREIGN_PREFIXES)},
         **_FIXED,
         **dict.fromkeys(("TMPDIR", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
         **arm_variables(arm, scratch.parent / RECORDS if options.record else None),

@@ -24,8 +24,8 @@ def start_front_end(layout: Layout, options: Options, **overrides: Any) -> Any:
     if hasattr(AsyncEngineArgs, "shutdown_timeout"):
         arguments["shutdown_timeout"] = _SHUTDOWN_SECONDS
     if layout.topology == "ray":
-        from rankstep.stress.vllm.cpu.local_ray import start_ray
+        from rankstep.stress.processes.local_ray import start_local_ray
 
-        start_ray(layout)
+        start_local_ray(layout.dp, layout.dp * layout.tp * layout.pp)
         arguments |= {"data_parallel_backend": "ray", "data_parallel_address": "127.0.0.1"}
     return AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments | overrides))

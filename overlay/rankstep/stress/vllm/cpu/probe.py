@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import faulthandler
 import json
 import multiprocessing
 import os
 import signal
 import threading
-import time
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +15,9 @@ import psutil
 
 from rankstep import boot
 from rankstep.engines.vllm.ledger import LEDGER
+from rankstep.stress.processes.stacks import answer_with_stacks
 from rankstep.stress.vllm.layout import IN_PROCESS, Layout
 
-_STACKS_SIGNAL = signal.SIGURG
 _LEDGER_SIGNAL = signal.SIGWINCH
 _ROLES_BY_NAME = {"VLLM_DP_Coordinator": "coordinator", "ApiServer": "API server"}
 
@@ -52,12 +48,6 @@ def _write_ledger(scratch: Path) -> None:
     draft = scratch / f"{os.getpid()}.draft"
     draft.write_text(json.dumps(ledger))
     draft.replace(draft.with_suffix(".ledger"))
-
-
-def answer_with_stacks(scratch: Path) -> None:
-    # faulthandler answers even when the main thread is blocked in a collective.
-    stacks = os.open(scratch / f"{os.getpid()}.stacks", os.O_WRONLY | os.O_CREAT, 0o600)
-    faulthandler.register(_STACKS_SIGNAL, stacks, all_threads=True)
 
 
 def introduce_worker(scratch: Path, rank: int) -> None:
@@ -108,12 +98,3 @@ async def _ask_ledger(scratch: Path, pid: int) -> dict[str, Any] | None:
 def _has_probe(scratch: Path, pid: int) -> bool:
     stacks = str(scratch.resolve() / f"{pid}.stacks")
     return any(file.path == stacks for file in psutil.Process(pid).open_files())
-
-
-def collect_stacks(scratch: Path, pids: Collection[int]) -> dict[int, str]:
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, _STACKS_SIGNAL)
-    # A dump has no closing mark to wait for, and takes well under a millisecond.
-    time.sleep(0.3)
-    return {pid: (scratch / f"{pid}.stacks").read_text(errors="replace") for pid in pids}

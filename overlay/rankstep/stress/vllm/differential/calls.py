@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from rankstep.stress.vllm.differential.steps import Step
+from rankstep.stress.vllm.differential.steps import MarkedStep
 from rankstep.stress.vllm.group import Group
 
 # Of the history, whose checker knows these by name.
@@ -20,7 +20,7 @@ NAMES = {
 _LORA = 1
 
 
-def call_for(group: Group, step: Step, number: int, latch: str) -> Awaitable[Any]:
+def call_for(group: Group, step: MarkedStep, number: int, latch: str) -> Awaitable[Any]:
     """`number` tells this step's effect from another's. One that a release lacks just fails."""
     llm, client, word = group.llm, group.llm.engine_core, str(number)
     mode, _, clear = step.argument.partition("+")

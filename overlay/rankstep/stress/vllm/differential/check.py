@@ -9,18 +9,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from rankstep.stress import history
-from rankstep.stress.checker import MAX_FINDINGS, Checker
-from rankstep.stress.options import BOTH, STOCK, Options, replay_command
+from rankstep.stress.checker import MAX_FINDINGS
+from rankstep.stress.options import BOTH, STOCK, Options
 from rankstep.stress.verdict import Result, Verdict
+from rankstep.stress.vllm.checker import Checker
 from rankstep.stress.vllm.differential.compare import differences, ended_cleanly
+from rankstep.stress.vllm.plan import replay_command
 from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL, DIFFERENTIAL_SHUTDOWN
 
 # Each takes a new cluster.
 _PLANS_FOR_EACH_SHUTDOWN = 200
 
 
-def run_differential(run: Callable[..., None], arm: str, options: Options, folder: Path) -> Result:
-    """`run` is the runner's way to run one scenario. Stock has to be the first arm."""
+def run_differential(
+    run: Callable[..., Checker], arm: str, options: Options, folder: Path
+) -> Result:
+    """`run` runs one part, and returns its checker. Stock has to be the first arm."""
     parts: list[Result] = []
     lost: list[str] = []
     for checker in _run_parts(run, options):
@@ -43,7 +47,7 @@ def run_differential(run: Callable[..., None], arm: str, options: Options, folde
     return _sum(parts, Verdict.HOLDS, [], cycles=len(pairs), outcome=outcome)
 
 
-def _run_parts(run: Callable[..., None], options: Options) -> Iterator[Checker]:
+def _run_parts(run: Callable[..., Checker], options: Options) -> Iterator[Checker]:
     """After a plan that hangs or kills the group, a new cluster goes on with the next."""
     plans = options.cycles or (1 if options.plan else DIFFERENTIAL.default_cycles)
     shutdowns = math.ceil(plans / _PLANS_FOR_EACH_SHUTDOWN)
@@ -53,8 +57,8 @@ def _run_parts(run: Callable[..., None], options: Options) -> Iterator[Checker]:
     while number <= plans + shutdowns:
         scenario = DIFFERENTIAL if number <= plans else DIFFERENTIAL_SHUTDOWN
         name = DIFFERENTIAL.name + f"/from-{number}" * (number > 1)
-        checker, left = Checker(), max(plans + 1 - number, 1)
-        run(scenario, name, checker, first_cycle=number, cycles=left)
+        left = max(plans + 1 - number, 1)
+        checker = run(scenario.name, name, first_cycle=number, cycles=left)
         yield checker
         number += min(checker.cycles + 1, left)
 

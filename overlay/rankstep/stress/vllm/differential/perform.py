@@ -13,7 +13,7 @@ from typing import Any
 from rankstep.stress.history import Event, Reader
 from rankstep.stress.vllm import model
 from rankstep.stress.vllm.differential.calls import NAMES, call_for
-from rankstep.stress.vllm.differential.steps import Step, parse_steps
+from rankstep.stress.vllm.differential.steps import MarkedStep, parse_steps
 from rankstep.stress.vllm.gates import new_latch
 from rankstep.stress.vllm.group import Group
 
@@ -56,7 +56,7 @@ class _Performance:
         self._version = _FIRST_VERSION
         self._shut_down = False
 
-    async def take(self, number: int, step: Step) -> None:
+    async def take(self, number: int, step: MarkedStep) -> None:
         group = self._group
         if not all(call.done() for call in self._calls) and step.verb not in ("join", "wait"):
             group.reached(CALLS_OVERLAP)
@@ -112,7 +112,7 @@ class _Performance:
                 requests[label] = {"outcome": event["outcome"], "tokens": tokens, "due": due}
         return {"answers": self._answers, "requests": requests, "effects": effects}
 
-    async def _request(self, label: str, step: Step) -> None:
+    async def _request(self, label: str, step: MarkedStep) -> None:
         group, rank = self._group, int(step.argument) % self._group.dp
         request_id = group.submit(rank, prompt_length=_PROMPT_LENGTH, max_tokens=_TOKENS[step.verb])
         self._requests[request_id] = label, self._version
@@ -126,7 +126,7 @@ class _Performance:
         else:
             await _until(lambda: request_id not in group.open_requests or group.begun(request_id))
 
-    async def _call(self, number: int, step: Step) -> None:
+    async def _call(self, number: int, step: MarkedStep) -> None:
         group, label = self._group, f"{number} {step.text}"
         details: dict[str, Any] = {"may_fail_with": ""}
         if step.verb in ("pause", "sleep"):

@@ -24,7 +24,7 @@ _ARGUMENTS = {
 _MARKS = re.compile(r"(.*?)(\??)(&?)")
 
 
-class Step(NamedTuple):
+class MarkedStep(NamedTuple):
     verb: str
     argument: str
     # False after `?`: on stock, too, the answer depends on timing.
@@ -34,11 +34,11 @@ class Step(NamedTuple):
     text: str
 
 
-def parse_steps(text: str) -> list[Step]:
+def parse_steps(text: str) -> list[MarkedStep]:
     steps = []
     for word in plan.split_plan(text):
         marked = _MARKS.fullmatch(word)
         assert marked
         bare, unsure, behind = marked.groups()
-        steps.append(Step(*plan.parse_step(bare, _ARGUMENTS), not unsure, not behind, word))
+        steps.append(MarkedStep(*plan.parse_step(bare, _ARGUMENTS), not unsure, not behind, word))
     return steps

@@ -1,56 +1,89 @@
-"""`--url`: stress on servers that are already running."""
+"""`--url`: servers that are already running as a target. They are left resumed."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 
-from rankstep.stress.display import Display
-from rankstep.stress.run_folder import RunFolder
+import aiohttp
+
+from rankstep.patching.settings import read_record_folder
+from rankstep.stress.options import OVERLAY, STOCK, Options
+from rankstep.stress.runner import ArmRunner
+from rankstep.stress.target import Session, Target
 from rankstep.stress.verdict import Verdict
+from rankstep.stress.vllm.layout import TOPOLOGIES
 from rankstep.stress.vllm.real.access import Access, Workload
-from rankstep.stress.vllm.real.drive import Target, drive, leave_resumed
 from rankstep.stress.vllm.real.preflight import Deployment, examine
+from rankstep.stress.vllm.real.session import ServerSession
 from rankstep.stress.vllm.scenarios import SCENARIOS
-from rankstep.stress.vllm.servers.http import connected
+from rankstep.stress.vllm.servers.http import HttpError, HttpServer, connected
+
+_RESUME_SECONDS = 20
 
 
-class Attachment:
+class AttachedTarget(Target):
+    """The user's running servers. They decide the arm, the layout and which scenarios fit."""
+
     def __init__(
-        self, urls: Sequence[str], access: Access, workload: Workload, records: Path | None
+        self, options: Options, urls: Sequence[str], access: Access, workload: Workload
     ) -> None:
-        self._urls, self._access, self._workload, self._records = urls, access, workload, records
-        self.deployment, self._ranks = asyncio.run(self._examine())
+        self.urls, self.access, self.workload = urls, access, workload
+        self.records = read_record_folder()
+        self.deployment, self.ranks = asyncio.run(self._examine())
+        layout, arm = self.deployment.layout, OVERLAY if self.deployment.fixes else STOCK
+        self.tested, self.evidence = f"vLLM {self.deployment.version}", self.deployment.evidence
+        self.offers = TOPOLOGIES[layout.topology].offers
+        fitting = [name for name in options.scenarios if not SCENARIOS[name].lacks(self.offers)]
+        self.options = replace(options, scenarios=tuple(fitting), arms=(arm,), **vars(layout))
 
-    def run_arm(self, arm: str, folder: RunFolder, display: Display) -> None:
-        folder.new_arm_folder(arm)
-        for line in self.deployment.who_runs_what():
-            display.say(line)
-        if asyncio.run(self._run(arm, folder, display)):
-            raise KeyboardInterrupt
+    def open(self, runner: ArmRunner) -> Session:
+        return _AttachedSession(self, runner)
 
     async def _examine(self) -> tuple[Deployment, list[range]]:
-        async with connected(self._urls, self._access.api_key, self._access.tls) as servers:
-            return await examine(servers, self._workload), [server.ranks for server in servers]
+        async with connected(self.urls, self.access.api_key, self.access.tls) as servers:
+            return await examine(servers, self.workload), [server.ranks for server in servers]
 
-    async def _run(self, arm: str, folder: RunFolder, display: Display) -> int:
-        interrupts, lost = 0, False
-        async with connected(self._urls, self._access.api_key, self._access.tls) as servers:
-            for server, ranks in zip(servers, self._ranks, strict=True):
-                server.ranks = ranks
-            target = Target(servers, self.deployment, self._workload, self._records)
-            folder.aftermath = "the server may be paused; POST /resume"
-            try:
-                for name in folder.options.scenarios:
-                    interrupts = await drive(SCENARIOS[name], arm, target, folder, display)
-                    result = folder.results[-1]
-                    lost = result.verdict is Verdict.HANG and result.diagnosed is not None
-                    if interrupts or result.verdict.failed:
-                        break
-            finally:
-                serves = not lost and await leave_resumed(servers)
-                folder.aftermath = (
-                    "the server is resumed" if serves else "the server does not serve: restart it"
-                )
-        return interrupts
+
+class _AttachedSession(ServerSession):
+    """The connections to running servers."""
+
+    def __init__(self, target: AttachedTarget, runner: ArmRunner) -> None:
+        super().__init__(runner, target.access, target.workload, target.records)
+        self._target = target
+
+    def start(self, scenario: str) -> None:
+        self.introduce(self._target.deployment)
+        self.connect(self._target.urls)
+        for server, ranks in zip(self.servers, self._target.ranks, strict=True):
+            server.ranks = ranks
+
+    def stop(self) -> None:
+        folder = self.runner.folder
+        folder.aftermath = "the server may be paused; POST /resume"
+        lost = any(r.verdict is Verdict.HANG and r.diagnosed is not None for r in folder.results)
+        try:
+            serves = not lost and self.complete(_leave_resumed(self.servers))
+            folder.aftermath = (
+                "the server is resumed" if serves else "the server does not serve: restart it"
+            )
+        finally:
+            super().stop()
+
+
+async def _leave_resumed(servers: Sequence[HttpServer]) -> bool:
+    """Whether they are resumed and serve."""
+
+    async def resume_and_try() -> None:
+        if any(await asyncio.gather(*(server.is_paused() for server in servers))):
+            await asyncio.gather(*(server.resume() for server in servers))
+        for server in servers:
+            async for _ in server.generate("last", None, [1], 1):
+                pass
+
+    try:
+        await asyncio.wait_for(resume_and_try(), _RESUME_SECONDS)
+    except (aiohttp.ClientError, asyncio.TimeoutError, HttpError):
+        return False
+    return True

@@ -14,26 +14,28 @@ from pathlib import Path
 
 from rankstep.errors import UsageError
 from rankstep.stress.arms import RECORDS, also_for_ray, arm_variables
-from rankstep.stress.display import Display
 from rankstep.stress.options import STOCK, Options
 from rankstep.stress.processes.ports import free_ports
 from rankstep.stress.processes.tree import ProcessTree
-from rankstep.stress.run_folder import RunFolder
+from rankstep.stress.runner import ArmRunner
+from rankstep.stress.target import Session, Target
 from rankstep.stress.vllm.cpu import environment as cpu
-from rankstep.stress.vllm.cpu.cluster import root_cause
+from rankstep.stress.vllm.layout import LAUNCHED
 from rankstep.stress.vllm.real.access import Access, Workload
-from rankstep.stress.vllm.real.drive import Target, drive
 from rankstep.stress.vllm.real.preflight import examine
-from rankstep.stress.vllm.scenarios import RUNNABLE
-from rankstep.stress.vllm.servers.http import HttpServer, connected
+from rankstep.stress.vllm.real.session import ServerSession
+from rankstep.stress.vllm.servers.http import HttpServer
 
 _START_SECONDS = 3600
 # Time for srun or vLLM to take their own processes along.
 _GRACE_SECONDS = 5
 
 
-@dataclass(frozen=True)
-class Launch:
+@dataclass
+class LaunchedTarget(Target):
+    """Servers that the harness starts itself, with the user's model or with CPU workers."""
+
+    options: Options
     engine_words: Sequence[str]
     # For each node, the words that run a command there.
     nodes: Sequence[Sequence[str]]
@@ -42,18 +44,16 @@ class Launch:
     access: Access
     workload: Workload
 
-    def run_arm(self, arm: str, folder: RunFolder, display: Display) -> None:
-        arm_folder, waiting = folder.new_arm_folder(arm), list(folder.options.scenarios)
-        while waiting:
-            display.launching(arm, f"vllm serve {folder.options.model or 'with CPU workers'}")
-            with self._started(arm, arm_folder, folder.options) as (url, tree):
-                if asyncio.run(self._run(arm, waiting, url, tree, folder, display)):
-                    raise KeyboardInterrupt
+    tested = "vLLM"
+    evidence = "no server came up"
+    offers = LAUNCHED
 
-    def commands(
-        self, options: Options, serve: Sequence[str], port: int, rpc_port: int
-    ) -> list[list[str]]:
+    def open(self, runner: ArmRunner) -> Session:
+        return _LaunchedSession(self, runner)
+
+    def _commands(self, serve: Sequence[str], port: int, rpc_port: int) -> list[list[str]]:
         """One for each node. The user's words come last, and so win."""
+        options = self.options
         per_node = options.dp // len(self.nodes)
         shared = [*serve, "--enable-expert-parallel", f"--data-parallel-size={options.dp}"]
         shared += [f"--tensor-parallel-size={options.tp}"]
@@ -74,9 +74,8 @@ class Launch:
         return [[*shared, *role, *self.engine_words] for role in roles]
 
     @contextlib.contextmanager
-    def _started(
-        self, arm: str, arm_folder: Path, options: Options
-    ) -> Iterator[tuple[str, ProcessTree]]:
+    def serving(self, arm: str, arm_folder: Path) -> Iterator[tuple[str, ProcessTree]]:
+        options = self.options
         variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
         serve, scratch = ["vllm", "serve", str(options.model)], arm_folder / "scratch"
         if self.cpu_workers:
@@ -89,7 +88,7 @@ class Launch:
         variables = also_for_ray(variables | arm_variables(arm, arm_folder / RECORDS))
         port, rpc_port = free_ports(2)
         settings = ["env", *(f"{name}={value}" for name, value in variables.items())]
-        commands = self.commands(options, serve, port, rpc_port)
+        commands = self._commands(serve, port, rpc_port)
         whole = [
             [*node, *settings, *words] for node, words in zip(self.nodes, commands, strict=True)
         ]
@@ -100,35 +99,40 @@ class Launch:
             tree.close(_GRACE_SECONDS)
             shutil.rmtree(scratch, ignore_errors=True)
 
-    async def _run(
-        self,
-        arm: str,
-        waiting: list[str],
-        url: str,
-        tree: ProcessTree,
-        folder: RunFolder,
-        display: Display,
-    ) -> int:
-        def cause_of_death() -> str | None:
-            return None if tree.alive() else f"{root_cause(tree.output())} (see {tree.log})"
 
-        async with connected([url], self.access.api_key, self.access.tls) as servers:
-            await _wait_until_up(servers[0], tree)
-            if cause := cause_of_death():
-                raise UsageError(f"vLLM failed to start: {cause}")
-            deployment = await examine(servers, self.workload)
-            folder.tested, folder.evidence = f"vLLM {deployment.version}", deployment.evidence
-            for line in deployment.who_runs_what():
-                display.say(line)
-            if arm != STOCK and not deployment.fixes:
-                raise UsageError(f"the overlay is not on: {'; '.join(deployment.who_runs_what())}")
-            records = tree.log.with_name(RECORDS)
-            target = Target(servers, deployment, self.workload, records, cause_of_death)
-            while waiting:
-                interrupts = await drive(RUNNABLE[waiting.pop(0)], arm, target, folder, display)
-                if interrupts or folder.results[-1].verdict.failed:
-                    return interrupts
-        return 0
+class _LaunchedSession(ServerSession):
+    """One arm's `vllm serve`, which is started afresh after a failure."""
+
+    _tree: ProcessTree
+
+    def __init__(self, target: LaunchedTarget, runner: ArmRunner) -> None:
+        super().__init__(runner, target.access, target.workload, runner.arm_folder / RECORDS)
+        self._target, self._started = target, contextlib.ExitStack()
+
+    def start(self, scenario: str) -> None:
+        self.disconnect()
+        self._started.close()
+        arm, folder, model = self.runner.arm, self.runner.folder, self.runner.options.model
+        self.runner.display.starting(arm, f"vllm serve {model or 'with CPU workers'}")
+        url, self._tree = self._started.enter_context(
+            self._target.serving(arm, self.runner.arm_folder)
+        )
+        self.connect([url])
+        self.complete(_wait_until_up(self.servers[0], self._tree))
+        if cause := self.cause_of_death():
+            raise UsageError(f"vLLM failed to start: {cause}")
+        deployment = self.complete(examine(self.servers, self.workload))
+        folder.tested, folder.evidence = f"vLLM {deployment.version}", deployment.evidence
+        self.introduce(deployment)
+        if arm != STOCK and not deployment.fixes:
+            raise UsageError(f"the overlay is not on: {'; '.join(deployment.who_runs_what())}")
+
+    def cause_of_death(self) -> str | None:
+        return None if self._tree.alive() else self._tree.cause_of_death()
+
+    def stop(self) -> None:
+        with self._started:
+            super().stop()
 
 
 async def _wait_until_up(server: HttpServer, tree: ProcessTree) -> None:

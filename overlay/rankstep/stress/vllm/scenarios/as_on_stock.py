@@ -8,6 +8,7 @@ from typing import Any
 
 from rankstep.hazards import Change, Era
 from rankstep.stress.history import Event
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.differential.perform import CALLS_OVERLAP, perform
 from rankstep.stress.vllm.gates import Sightings
 from rankstep.stress.vllm.group import Group, eventually
@@ -36,7 +37,8 @@ def _scenario(
             errors = [answer for answer in observed["answers"].values() if "raises" in answer]
             group.expect(holds(observed) and not errors, f"unlike stock: {observed}")
 
-    return Scenario(name, summary, (CALLS_OVERLAP,), 1, cycle, **more)
+    needs = Feature.OWN_WORKER, Feature.FRONT_END, Feature.TOKEN_REFERENCE
+    return Scenario(name, summary, (CALLS_OVERLAP,), 1, cycle, needs, **more)
 
 
 def _requests_end(*outcomes: str) -> Callable[[Event], bool]:
@@ -68,6 +70,7 @@ AS_ON_STOCK = (
         races=(POLLED_UNDER_LOAD,),
         default_cycles=1,
         cycle=_poll_under_load,
+        needs=(Feature.OWN_WORKER, Feature.FRONT_END),
     ),
     _scenario(
         "abort-cuts-wait",

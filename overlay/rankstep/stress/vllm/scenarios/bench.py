@@ -8,8 +8,9 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from rankstep.stress.options import BENCH_SCENARIO
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.group import Group
-from rankstep.stress.vllm.layout import INTERNAL
 from rankstep.stress.vllm.scenarios.scenario import Scenario
 
 # The steps between two regular votes, at most. A call comes at a random point between them.
@@ -134,10 +135,11 @@ async def _one_token(group: Group) -> None:
 
 
 BENCH = Scenario(
-    name="bench",
+    name=BENCH_SCENARIO,
     summary="times pauses, RPCs and first tokens",
     races=(),
     default_cycles=20,
     cycle=_Stopwatch().cycle,
-    topologies=INTERNAL,
+    needs=(Feature.ONE_SERVER,),
+    compares_arms=True,
 )

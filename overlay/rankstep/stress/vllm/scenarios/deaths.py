@@ -10,6 +10,7 @@ import random
 import signal
 
 from rankstep.hazards import Change, Era
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.gates import delivery, new_latch
 from rankstep.stress.vllm.group import Group, eventually
 from rankstep.stress.vllm.scenarios.scenario import Scenario
@@ -71,6 +72,7 @@ def _scenario(name: str, role: str) -> Scenario:
         races=(KILLED_DURING_PAUSE,),
         default_cycles=1,
         cycle=functools.partial(_kill, role),
+        needs=(Feature.GATES, Feature.FRONT_END, Feature.RESTARTS),
         kills_group=True,
     )
 
@@ -85,7 +87,7 @@ DEATHS = (
         races=(KILLED_WHILE_IDLE,),
         default_cycles=1,
         cycle=_kill_idle_node,
-        topologies=("headless",),
+        needs=(Feature.GATES, Feature.HEADLESS_NODE, Feature.RESTARTS),
         era=Era(until=Change.NO_FIRST_REQ),
         kills_group=True,
     ),

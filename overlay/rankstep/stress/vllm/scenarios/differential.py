@@ -6,6 +6,7 @@ import functools
 import random
 from dataclasses import replace
 
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.differential.draw import draw_plan
 from rankstep.stress.vllm.differential.perform import CALLS_OVERLAP, perform
 from rankstep.stress.vllm.group import Group
@@ -29,6 +30,14 @@ DIFFERENTIAL = Scenario(
     races=(CALLS_OVERLAP,),
     default_cycles=50,
     cycle=_cycle,
+    needs=(
+        Feature.OWN_WORKER,
+        Feature.FRONT_END,
+        Feature.TOKEN_REFERENCE,
+        Feature.SLEEP,
+        Feature.RESTARTS,
+    ),
+    compares_arms=True,
     replay=_replay,
 )
 DIFFERENTIAL_SHUTDOWN = replace(

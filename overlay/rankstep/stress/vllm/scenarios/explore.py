@@ -8,9 +8,9 @@ import random
 from collections.abc import Coroutine
 from typing import Any
 
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.gates import process_held
 from rankstep.stress.vllm.group import Group
-from rankstep.stress.vllm.layout import INTERNAL
 from rankstep.stress.vllm.plan import Step, draw_plan, parse_plan, write_plan
 from rankstep.stress.vllm.scenarios.scenario import Cycle, Scenario
 
@@ -97,6 +97,6 @@ EXPLORE = Scenario(
     races=(CALLS_OVERLAP,),
     default_cycles=20,
     cycle=_cycle,
-    topologies=INTERNAL,
+    needs=(Feature.GATES, Feature.SLEEP, Feature.ONE_SERVER, Feature.RESTARTS),
     replay=_replay,
 )

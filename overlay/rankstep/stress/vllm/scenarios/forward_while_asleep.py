@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.gates import confirm_paused, delivery, queued_while_paused, stepping_alone
 from rankstep.stress.vllm.group import Group
 from rankstep.stress.vllm.scenarios.scenario import Scenario
@@ -39,4 +40,5 @@ FORWARD_WHILE_ASLEEP = Scenario(
     races=(RESUME_WHILE_ASLEEP, SLEEP_BEFORE_START),
     default_cycles=2,
     cycle=_cycle,
+    needs=(Feature.GATES, Feature.FRONT_END, Feature.SLEEP),
 )

@@ -8,8 +8,8 @@ from __future__ import annotations
 import asyncio
 import random
 
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.group import Group
-from rankstep.stress.vllm.layout import INTERNAL, TOPOLOGIES
 from rankstep.stress.vllm.scenarios.hammer import REQUEST_MEETS_PAUSE, hammer_cycle
 from rankstep.stress.vllm.scenarios.scenario import Cycle, Scenario
 
@@ -73,18 +73,22 @@ async def _areal(group: Group, rng: random.Random) -> None:
     await hammer_cycle(group, rng, pause, resume)
 
 
-def _loop(name: str, summary: str, cycle: Cycle, *topologies: str) -> Scenario:
-    return Scenario(
-        name, summary, (REQUEST_MEETS_PAUSE,), 8, cycle, tuple(dict.fromkeys(topologies))
-    )
+def _loop(
+    name: str, summary: str, cycle: Cycle, *needs: Feature, prefers: str | None = None
+) -> Scenario:
+    return Scenario(name, summary, (REQUEST_MEETS_PAUSE,), 8, cycle, needs, prefers)
 
 
 FRAMEWORKS = (
-    _loop("verl", "pause, drain, sleep, wake weights, update, wake KV, resume", _verl, *INTERNAL),
     _loop(
-        "prime-rl", "keep mode; one server's calls are retried", _prime_rl, "external", *TOPOLOGIES
+        "verl",
+        "pause, drain, sleep, wake weights, update, wake KV, resume",
+        _verl,
+        Feature.SLEEP,
+        Feature.ONE_SERVER,
     ),
-    _loop("skyrl", "keep mode without clearing the cache", _skyrl, "external", *TOPOLOGIES),
-    _loop("trl", "keep mode; start, update and finish as three RPCs", _trl, "serve", *TOPOLOGIES),
-    _loop("areal", "an abort-mode pause and resume within another", _areal, "serve", *TOPOLOGIES),
+    _loop("prime-rl", "keep mode; one server's calls are retried", _prime_rl, prefers="external"),
+    _loop("skyrl", "keep mode without clearing the cache", _skyrl, prefers="external"),
+    _loop("trl", "keep mode; start, update and finish as three RPCs", _trl, prefers="serve"),
+    _loop("areal", "an abort-mode pause and resume within another", _areal, prefers="serve"),
 )

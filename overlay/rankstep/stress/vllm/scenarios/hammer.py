@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rankstep.stress.vllm.group import Group
-from rankstep.stress.vllm.layout import TOPOLOGIES
 from rankstep.stress.vllm.scenarios.scenario import Scenario
 
 REQUEST_MEETS_PAUSE = "request-meets-pause"
@@ -96,6 +95,6 @@ HAMMER = Scenario(
     races=(REQUEST_MEETS_PAUSE,),
     default_cycles=40,
     cycle=lambda group, rng: hammer_cycle(group, rng, group.pause, group.resume),
-    topologies=tuple(TOPOLOGIES),
+    needs=(),
     by_default=True,
 )

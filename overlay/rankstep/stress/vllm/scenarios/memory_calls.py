@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.group import Group
 from rankstep.stress.vllm.scenarios.scenario import Scenario
 
@@ -50,4 +51,5 @@ MEMORY_CALLS = Scenario(
     races=(WAKE_RETRIED,),
     default_cycles=2,
     cycle=_cycle,
+    needs=(Feature.OWN_WORKER, Feature.FRONT_END, Feature.SLEEP),
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.gates import Sightings
 from rankstep.stress.vllm.group import Group
 from rankstep.stress.vllm.scenarios.scenario import Scenario
@@ -33,4 +34,5 @@ PAUSE_BEFORE_DEVICE_IDLE = Scenario(
     races=(FORWARDS_QUEUED,),
     default_cycles=2,
     cycle=_cycle,
+    needs=(Feature.OWN_WORKER, Feature.FRONT_END),
 )

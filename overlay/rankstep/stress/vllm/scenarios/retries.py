@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import random
 
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.group import Group
-from rankstep.stress.vllm.layout import INTERNAL
 from rankstep.stress.vllm.scenarios.hammer import REQUEST_MEETS_PAUSE, hammer_cycle
 from rankstep.stress.vllm.scenarios.scenario import Scenario
 
@@ -36,5 +36,5 @@ RETRIES = Scenario(
     races=(REQUEST_MEETS_PAUSE,),
     default_cycles=12,
     cycle=_cycle,
-    topologies=INTERNAL,
+    needs=(Feature.ONE_SERVER,),
 )

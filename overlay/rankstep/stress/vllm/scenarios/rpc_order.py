@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.gates import delivery, process_held
 from rankstep.stress.vllm.group import Group, eventually
 from rankstep.stress.vllm.scenarios.scenario import Scenario
@@ -55,5 +56,5 @@ RPC_ORDER = Scenario(
     races=(TWO_SERVERS_RPCS_AT_ONCE,),
     default_cycles=4,
     cycle=_cycle,
-    topologies=("api-servers",),
+    needs=(Feature.GATES, Feature.OWN_WORKER, Feature.TWO_API_SERVERS),
 )

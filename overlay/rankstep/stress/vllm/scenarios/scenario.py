@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 
 from rankstep.hazards import Era
 from rankstep.stress.options import Options
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.group import Group
-from rankstep.stress.vllm.layout import IN_PROCESS, Layout
+from rankstep.stress.vllm.layout import CPU_CLUSTER, TOPOLOGIES, Layout
 
 Cycle = Callable[[Group, random.Random], Awaitable[None]]
 
@@ -24,8 +25,10 @@ class Scenario:
     races: tuple[str, ...]
     default_cycles: int
     cycle: Cycle
-    # Those that it can run on. The first is its default.
-    topologies: tuple[str, ...] = IN_PROCESS
+    # It runs on each target and topology that offers these.
+    needs: tuple[Feature, ...] = (Feature.GATES, Feature.FRONT_END)
+    # Its default topology, where that is not the first that fits.
+    prefers: str | None = None
     least_tp: int = 1
     # The releases that promise what it checks.
     era: Era | None = None
@@ -35,11 +38,21 @@ class Scenario:
     needs_async_scheduling: bool = False
     # Whether it kills a process, after which the group does not serve.
     kills_group: bool = False
+    # Whether it means something only beside another arm, and so is no part of `--all`.
+    compares_arms: bool = False
     # For one that draws its steps: makes the cycle that repeats given ones.
     replay: Callable[[str], Cycle] | None = None
 
+    def lacks(self, offers: Collection[Feature]) -> list[Feature]:
+        return [feature for feature in self.needs if feature not in offers]
+
+    @property
+    def topologies(self) -> list[str]:
+        """Those of the CPU cluster that it can run on."""
+        return [name for name, t in TOPOLOGIES.items() if not self.lacks(CPU_CLUSTER | t.offers)]
+
     def layout(self, options: Options) -> Layout:
-        topology = options.topology or self.topologies[0]
+        topology = options.topology or self.prefers or self.topologies[0]
         return Layout(topology, options.dp, max(options.tp, self.least_tp), options.pp)
 
     def planned_cycles(self, options: Options) -> int | None:

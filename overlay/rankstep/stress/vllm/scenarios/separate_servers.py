@@ -6,11 +6,13 @@ import asyncio
 import random
 
 from rankstep.hazards import Change, Era
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.gates import process_held
 from rankstep.stress.vllm.group import Group
 from rankstep.stress.vllm.scenarios.scenario import Scenario
 
-SEPARATE = ("external", "hybrid")
+# Some of them are meant to hang a stock group.
+_NEEDS = (Feature.SEPARATE_SERVERS, Feature.RESTARTS)
 LONE_PAUSE = "lone-pause"
 LONE_RESUME = "lone-resume"
 STAGGERED_CALLS = "staggered-calls"
@@ -75,7 +77,7 @@ RETRIED_PAUSE = Scenario(
     races=(LONE_PAUSE,),
     default_cycles=3,
     cycle=_retried_pause,
-    topologies=SEPARATE,
+    needs=_NEEDS,
 )
 ONE_BY_ONE = Scenario(
     name="one-by-one",
@@ -83,7 +85,7 @@ ONE_BY_ONE = Scenario(
     races=(LONE_PAUSE, LONE_RESUME),
     default_cycles=1,
     cycle=_one_by_one,
-    topologies=SEPARATE,
+    needs=_NEEDS,
 )
 FROZEN_STORE = Scenario(
     name="frozen-store",
@@ -91,7 +93,7 @@ FROZEN_STORE = Scenario(
     races=(LONE_PAUSE,),
     default_cycles=1,
     cycle=_frozen_store,
-    topologies=SEPARATE,
+    needs=(*_NEEDS, Feature.GATES),
     era=Era(since=Change.PAUSE_BY_VOTE),
 )
 INDEPENDENT_UPDATE = Scenario(
@@ -100,6 +102,6 @@ INDEPENDENT_UPDATE = Scenario(
     races=(STAGGERED_CALLS,),
     default_cycles=6,
     cycle=_independent_update,
-    topologies=SEPARATE,
+    needs=(*_NEEDS, Feature.OWN_WORKER),
     era=Era(since=Change.PAUSE_BY_VOTE),
 )

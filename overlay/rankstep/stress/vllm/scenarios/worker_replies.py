@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.gates import new_latch
 from rankstep.stress.vllm.group import Group
 from rankstep.stress.vllm.scenarios.scenario import Scenario
@@ -61,6 +62,7 @@ STALE_REPLY = Scenario(
     races=(CALL_AFTER_FAILURE, CALL_AFTER_TIMEOUT),
     default_cycles=2,
     cycle=_stale_reply,
+    needs=(Feature.OWN_WORKER, Feature.FRONT_END),
     least_tp=2,
 )
 HIDDEN_WORKER_ERROR = Scenario(
@@ -69,5 +71,6 @@ HIDDEN_WORKER_ERROR = Scenario(
     races=(ERROR_BEHIND_BLOCKED_WORKER,),
     default_cycles=2,
     cycle=_hidden_worker_error,
+    needs=(Feature.OWN_WORKER, Feature.FRONT_END),
     least_tp=2,
 )

@@ -1,50 +1,55 @@
-"""`rankstep stress --target trtllm`."""
+"""TensorRT-LLM's flags of `stress` and `bench`, and the targets that they ask for."""
 
 from __future__ import annotations
 
 import argparse
 from dataclasses import replace
+from pathlib import Path
 
 from rankstep import boot
-from rankstep.cli.install_hints import NO_HOOK, install_command, require
-from rankstep.cli.stress_plan import Run, known_names, refuse_options, require_harness
-from rankstep.cli.stress_real import OPTIONS, split_words
-from rankstep.errors import ExitStatus, UsageError
+from rankstep.errors import UsageError
 from rankstep.exposure import find_package
+from rankstep.stress.harness import (
+    Command,
+    Harness,
+    known_names,
+    refuse_options,
+    require_harness,
+    split_words,
+)
+from rankstep.stress.install_hints import NO_HOOK, install_command, require
 from rankstep.stress.options import OVERLAY, Options
+from rankstep.stress.target import Target
 from rankstep.stress.trtllm.controls import CONTROLS
 from rankstep.stress.trtllm.grid import LAUNCHERS, MAX_TP, MPI_LAUNCHERS
 from rankstep.stress.trtllm.scenarios import RUNNABLE, SCENARIOS
+from rankstep.stress.trtllm.standin.eras import ERAS
 
-LISTING = {
-    "scenarios": {name: scenario.summary for name, scenario in SCENARIOS.items()},
-    "controls": CONTROLS,
-    "topologies": LAUNCHERS,
-}
 _MODEL_TP = 4
 
 
-def plan(arguments: argparse.Namespace, options: Options) -> Run:
-    refuse_options(
-        arguments,
-        ("plan", "dp", "pp", "forward_ms", "address", "cpu_workers", *OPTIONS),
-        "is for --target vllm",
-    )
+def _add_flags(parser: argparse.ArgumentParser) -> tuple[str, ...]:
+    add = parser.add_argument_group("--target trtllm").add_argument
+    add("--source", type=Path, metavar="DIR", help="run this checkout's autotuner.py")
+    add("--era", type=str.lower, choices=ERAS, help="run the stand-in of this era")
+    return "source", "era"
+
+
+def _stress(arguments: argparse.Namespace, options: Options) -> Target:
     require_harness()
     if OVERLAY in options.arms and not boot.is_installed():
         raise UsageError(NO_HOOK)
     if options.model:
         return _engine_starts(arguments, options)
-    names = known_names(arguments.scenarios, SCENARIOS)
+    names = known_names(arguments.scenarios + arguments.engine_words, SCENARIOS)
     names += list(SCENARIOS) if arguments.all or not names else []
-    return plan_warm_ups(arguments, replace(options, scenarios=tuple(dict.fromkeys(names))))
+    return _warm_ups(arguments, replace(options, scenarios=tuple(dict.fromkeys(names))))
 
 
-def plan_warm_ups(arguments: argparse.Namespace, options: Options) -> Run:
-    from rankstep.stress.runner import run_arms
+def _warm_ups(arguments: argparse.Namespace, options: Options) -> Target:
     from rankstep.stress.trtllm.launch import find_mpiexec
-    from rankstep.stress.trtllm.runner import run_arm
     from rankstep.stress.trtllm.subject import choose_subject
+    from rankstep.stress.trtllm.warm_ups import WarmUpTarget
 
     if arguments.tp not in (None, *range(2, MAX_TP + 1)):
         raise UsageError(f"--tp must be from 2 to {MAX_TP} for these scenarios, not {arguments.tp}")
@@ -61,28 +66,11 @@ def plan_warm_ups(arguments: argparse.Namespace, options: Options) -> Run:
         require("mpi4py", along_with=mpi, advice=instead)
         if mpi:
             raise UsageError(f"there is no mpiexec; run {install_command(*mpi)}{instead}")
-    subject = choose_subject(arguments.source, arguments.era)
-    exposed = subject.exposed_on_stock()
-    return Run(
-        options,
-        subject.label,
-        subject.evidence,
-        lambda folder, display: run_arms(
-            folder, lambda arm: run_arm(arm, folder, display, subject), exposed
-        ),
-    )
+    return WarmUpTarget(options, choose_subject(arguments.source, arguments.era))
 
 
-def _engine_starts(arguments: argparse.Namespace, options: Options) -> Run:
-    from rankstep.stress.display import Display
-    from rankstep.stress.run_folder import RunFolder
-    from rankstep.stress.runner import run_arms
-    from rankstep.stress.trtllm.engine_starts import (
-        STARTS,
-        engine_arguments,
-        run_arm,
-        start_command,
-    )
+def _engine_starts(arguments: argparse.Namespace, options: Options) -> Target:
+    from rankstep.stress.trtllm.engine_starts import StartsTarget, engine_arguments, start_command
 
     others = ("source", "era", "control", "topology", "duration", "all")
     refuse_options(arguments, others, "does not go with --model, which starts whole engines")
@@ -95,10 +83,21 @@ def _engine_starts(arguments: argparse.Namespace, options: Options) -> Run:
     command, package = start_command(keywords, launcher), find_package("tensorrt_llm")
     if package is None and not launcher:
         raise UsageError("--model needs TensorRT-LLM, which this Python does not have")
-
-    def execute(folder: RunFolder, display: Display) -> ExitStatus:
-        return run_arms(folder, lambda arm: run_arm(arm, folder, display, command), ())
-
     version = "under --node" if launcher or not package else package.version
-    evidence = "whole starts of the installed engine, each to its first token"
-    return Run(replace(options, scenarios=STARTS), f"TensorRT-LLM {version}", evidence, execute)
+    return StartsTarget(options, command, version)
+
+
+HARNESS = Harness(
+    commands={"stress": Command(_add_flags, _stress), "bench": Command(_add_flags, _warm_ups)},
+    listing={
+        "scenarios": {name: scenario.summary for name, scenario in SCENARIOS.items()},
+        "controls": CONTROLS,
+        "topologies": LAUNCHERS,
+    },
+    columns={
+        "cycles": lambda result: result.cycles,
+        "ran on": lambda result: result.tested,
+        "": lambda result: result.outcome,
+    },
+    has_stand_in=True,
+)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 MAX_SECONDS = 24 * 3600
 MAX_MEGABYTES = 4_000_000
+MAX_SIZE = 4096
 _SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
@@ -20,10 +21,6 @@ def integer(lowest: int, highest: int) -> Callable[[str], int]:
         )
 
     return parse
-
-
-# Longer forwards would make a regular wave look like a hang.
-forward_time = integer(0, 100)
 
 
 def megabytes(text: str) -> float:

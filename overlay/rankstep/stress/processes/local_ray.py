@@ -6,12 +6,7 @@ import os
 
 import ray
 
-from rankstep.stress.vllm.cpu.environment import RAY_DEVICE
-from rankstep.stress.vllm.layout import Layout
-
-
-def start_ray(layout: Layout) -> None:
-    start_local_ray(layout.dp, layout.dp * layout.tp * layout.pp)
+from rankstep.stress.processes.variables import RAY_DEVICE
 
 
 def start_local_ray(cpus: int, devices: int = 1) -> None:

@@ -1,0 +1,234 @@
+"""Judges a history, event by event. It remembers only what is still open."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from rankstep.stress.arms import diagnosis_lines
+from rankstep.stress.checker import MAX_FINDINGS
+from rankstep.stress.history import Event
+from rankstep.stress.verdict import Result, Verdict, fixes_in_force, fixes_left_out
+from rankstep.stress.vllm import model
+from rankstep.stress.vllm.layout import Layout
+from rankstep.stress.vllm.promises import PAUSES, Promises
+from rankstep.stress.vllm.weights import Weights
+
+_LAYOUT_KEYS = ("topology", "dp", "tp", "pp")
+_FORWARDS = ("forward", "dummy")
+
+
+@dataclass
+class _Request:
+    event: Event
+    oldest_weights: int
+    met_pause: bool
+    may_abort: bool
+
+
+class Checker:
+    def __init__(self) -> None:
+        self.begin: Event = {}
+        self.cycles = 0
+        self._promises = Promises()
+        self.calls = self._promises.open_calls
+        self.on_device: Counter[int] = Counter()
+        # The steps of the cycle that failed first, where a scenario records its steps.
+        self.plan: str | None = None
+        self.last_plan: str | None = None
+        self.requests: dict[str, _Request] = {}
+        self.places: dict[int, str] = {}
+        self.ending: Event = {}
+        self._violations: list[str] = []
+        self._races: Counter[str] = Counter()
+        self._outcomes: Counter[str] = Counter()
+        self._served: set[int] = set()
+        self._tokens_checked = 0
+        self._control_calls = 0
+        self._weights = Weights()
+        self._forwards: Counter[int] = Counter()
+        self._updates: Counter[int] = Counter()
+        self._last_time = 0.0
+
+    def feed(self, event: Event) -> None:
+        if self.ending:
+            return
+        self._last_time = event["t"]
+        match event["kind"]:
+            case "begin":
+                self.begin = event
+            case "cycle":
+                self.cycles += 1
+                self._promises.end_cycle()
+            case "plan":
+                self.last_plan = event["steps"]
+                self.plan = self.plan if self._violations else self.last_plan
+            case "violation":
+                self._violate(event["message"])
+            case "cancel":
+                self._promises.cancel(event["id"])
+            case "launch":
+                self.on_device[event["rank"]] += 1
+                self._on_forward(event["rank"])
+            case "retire":
+                self.on_device[event["rank"]] -= 1
+            case "race":
+                self._races[event["name"]] += 1
+            case "call":
+                self._on_call(event)
+            case "return":
+                self._on_return(event)
+            case "request":
+                self._on_request(event)
+            case "finish":
+                self._on_finish(event)
+            case "enter":
+                self._on_enter(event)
+            case "leave":
+                self.places.pop(event["rank"], None)
+            case "end":
+                self._on_end(event)
+            case "hang" | "died":
+                self.ending = event
+
+    def result(self) -> Result:
+        verdict, findings = self._judge()
+        return Result(
+            scenario=self.begin.get("scenario", ""),
+            arm=self.begin.get("arm", ""),
+            verdict=verdict,
+            findings=findings,
+            cycles=self.cycles,
+            races={name: self._races[name] for name in self.begin.get("races", ())},
+            requests=dict(self._outcomes),
+            tokens_checked=self._tokens_checked,
+            seconds=round(self._last_time - self.begin.get("t", 0.0), 2),
+            fixes=fixes_in_force(self.begin.get("processes", ())),
+            left_out=fixes_left_out(self.begin.get("processes", ())),
+            layout=str(Layout(**{k: v for k, v in self.begin.items() if k in _LAYOUT_KEYS})),
+            control_calls=self._control_calls,
+            diagnosed=self.ending.get("diagnosis", {}).get("hazard"),
+        )
+
+    def _judge(self) -> tuple[Verdict, list[str]]:
+        ending = self.ending.get("kind")
+        if ending == "hang":
+            return Verdict.HANG, [
+                *self.ending["waits"],
+                *diagnosis_lines(self.ending),
+                *self._violations,
+            ]
+        if ending == "died":
+            return Verdict.VIOLATION, [f"the group died: {self.ending['error']}", *self._violations]
+        if self._violations:
+            return Verdict.VIOLATION, list(self._violations)
+        if ending is None:
+            return Verdict.INCONCLUSIVE, ["the run was stopped before its end"]
+        if missed := [name for name in self.begin["races"] if not self._races[name]]:
+            return Verdict.INCONCLUSIVE, [f"never reached the race {name}" for name in missed]
+        return Verdict.HOLDS, []
+
+    def _violate(self, message: str) -> None:
+        if len(self._violations) < MAX_FINDINGS:
+            self._violations.append(f"cycle {self.cycles + 1}: {message}")
+
+    def _on_call(self, event: Event) -> None:
+        self._promises.begin(event)
+        self._control_calls += event["name"] != "abort"
+        if event["name"] == "abort" and event["request"] in self.requests:
+            self.requests[event["request"]].may_abort = True
+        elif event["name"] in PAUSES:
+            for request in self.requests.values():
+                request.met_pause = True
+                request.may_abort |= event["mode"] == "abort"
+
+    def _on_return(self, event: Event) -> None:
+        error = event.get("error")
+        call = self._promises.end(event["id"], succeeded=error is None)
+        if error is not None:
+            if "may_fail_with" not in call or call["may_fail_with"] not in error:
+                self._violate(f"{call['name']} failed: {error}")
+        elif call["name"] == "collective_rpc" and "server" not in call:
+            self._weights.confirm(call["version"])
+
+    def _on_request(self, event: Event) -> None:
+        self.requests[event["id"]] = _Request(
+            event, self._weights.confirmed, self._promises.may_be_paused, self._promises.may_abort
+        )
+
+    def _on_finish(self, event: Event) -> None:
+        name, outcome, tokens = f"request {event['id']}", event["outcome"], event["tokens"]
+        request = self.requests.pop(event["id"], None)
+        if request is None:
+            self._violate(f"{name} ended twice, or without having been sent")
+            return
+        self._outcomes[outcome] += 1
+        wanted = request.event["max_tokens"]
+        if outcome == "complete" and len(tokens) != wanted:
+            self._violate(f"{name} completed with {len(tokens)} of {wanted} tokens")
+        elif outcome == "aborted" and not request.may_abort:
+            self._violate(f"{name} was aborted, though no call asked for that")
+        elif outcome == "rejected" and not request.met_pause:
+            self._violate(f"{name} was rejected, though the group was not paused")
+        elif outcome not in ("complete", "aborted", "rejected") and not self.begin.get("kills"):
+            self._violate(f"{name} failed: {event.get('error', outcome)}")
+        elif outcome == "complete" and request.event.get("closing"):
+            self._served.add(request.event["rank"])
+        if self.begin.get("real_model"):
+            return
+        prompt = model.prompt(request.event["topic"], request.event["prompt_length"])
+        sound = self._weights.count_sound(prompt, tokens, request.oldest_weights, self.begin["dp"])
+        self._tokens_checked += sound
+        if sound < len(tokens):
+            self._violate(
+                f"{name}: token {sound} is from mixed or stale weights, "
+                "or a token before it was lost"
+            )
+
+    def _on_forward(self, rank: int) -> None:
+        self._forwards[rank] += 1
+        if self._promises.repeated_pauses:
+            self._promises.repeated_pauses.clear()
+            self._violate(f"rank {rank} ran a forward in a group that was already paused")
+
+    def _on_update(self, rank: int, version: int) -> None:
+        self._updates[rank] += 1
+        if (due := self._weights.load(rank, version)) != version:
+            self._violate(f"rank {rank} loads version {version} where a peer loaded {due}")
+        if self.on_device[rank]:
+            self._violate(f"the update on rank {rank} began with forwards still on its device")
+
+    def _on_enter(self, event: Event) -> None:
+        rank, place = event["rank"], event["place"]
+        if place in _FORWARDS:
+            self._on_forward(rank)
+        elif place == "update":
+            self._on_update(rank, event["version"])
+        for other, other_place in self.places.items():
+            if place == "update" and other_place in _FORWARDS:
+                self._check_overlap(other, rank)
+            elif place in _FORWARDS and other_place == "update":
+                self._check_overlap(rank, other)
+        self.places[rank] = place
+
+    def _check_overlap(self, stepping: int, updating: int) -> None:
+        """The last forward before the update may still be ending, and the first after it wait."""
+        forwards_ahead = self._forwards[stepping] - self._forwards[updating]
+        updates_behind = self._updates[updating] - self._updates[stepping]
+        if not (forwards_ahead <= 0 < updates_behind or updates_behind <= 0 < forwards_ahead):
+            self._violate(f"a forward on rank {stepping} overlaps the update on rank {updating}")
+
+    def _on_end(self, event: Event) -> None:
+        self.ending = event
+        if self.begin.get("kills"):
+            return
+        for call in self.calls.values():
+            self._violate(f"{call['name']} never returned")
+        for request_id in self.requests:
+            self._violate(f"request {request_id} never ended")
+        for rank in sorted(set(range(self.begin["dp"])) - self._served):
+            self._violate(f"rank {rank} did not serve a request at the end")
+
+
+def new_checker(begin: Event) -> Checker:
+    return Checker()

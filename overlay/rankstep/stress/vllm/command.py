@@ -1,0 +1,203 @@
+"""vLLM's flags of `stress` and `bench`, and the targets that they ask for."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from rankstep.engines.vllm.exposure import find_trigger, outside_installed, stock_statuses
+from rankstep.errors import UsageError
+from rankstep.exposure import Status, find_package
+from rankstep.stress.arms import RECORDS
+from rankstep.stress.harness import Command, Harness, known_names, refuse_options, require_harness
+from rankstep.stress.install_hints import NO_HOOK, install_command
+from rankstep.stress.options import DEFAULT_SHRINK_TRIALS, FAST_PAUSE, OVERLAY, STOCK, Options
+from rankstep.stress.target import Target
+from rankstep.stress.values import MAX_SIZE, integer
+from rankstep.stress.vllm.controls import CONTROLS
+from rankstep.stress.vllm.differential.steps import parse_steps
+from rankstep.stress.vllm.layout import MAX_PP, MAX_RANKS, MAX_TP, TOPOLOGIES
+from rankstep.stress.vllm.plan import parse_plan, write_plan
+from rankstep.stress.vllm.real import command as real
+from rankstep.stress.vllm.scenarios import SCENARIOS
+from rankstep.stress.vllm.scenarios.bench import BENCH
+from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL
+from rankstep.stress.vllm.scenarios.scenario import Scenario
+
+_OFFERED = SCENARIOS | {DIFFERENTIAL.name: DIFFERENTIAL}
+_BENCH_FORWARD_MS = 20
+_BENCH_LAUNCH_OPTIONS = ("node", "address", "update_mb", "timeout")
+# Longer forwards would make a regular wave look like a hang.
+_forward_time = integer(0, 100)
+
+
+def _add_stress_flags(parser: argparse.ArgumentParser) -> tuple[str, ...]:
+    add = parser.add_argument_group("--target vllm").add_argument
+    add("--dp", type=integer(1, MAX_SIZE), metavar="N", help="ranks (default: 2)")
+    add("--pp", type=integer(1, MAX_SIZE), metavar="N", help="the number of pipeline stages")
+    add("--forward-ms", type=_forward_time, metavar="MS", help="added to a CPU worker's forward")
+    add("--plan", metavar="STEPS", help="steps for explore or differential to repeat")
+    add(
+        "--shrink",
+        type=integer(0, 1000),
+        default=DEFAULT_SHRINK_TRIALS,
+        metavar="N",
+        help="trials for shortening a failed explore (default: %(default)s)",
+    )
+    add(
+        "--async-scheduling",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="vLLM's async scheduling, which is on unless turned off",
+    )
+    add("--start-method", choices=["fork", "spawn"], default="fork", help="default: fork")
+    real.add_flags(parser, attaching=True)
+    return "plan", "dp", "pp", "forward_ms", "address", "cpu_workers", *real.OPTIONS
+
+
+def _add_bench_flags(parser: argparse.ArgumentParser) -> tuple[str, ...]:
+    add = parser.add_argument_group("--target vllm").add_argument
+    add(
+        "--only",
+        type=str.lower,
+        choices=(OVERLAY, FAST_PAUSE),
+        help="the one arm to set beside stock (default: both)",
+    )
+    add("--dp", type=integer(2, MAX_SIZE), metavar="N", help="ranks (default: 2)")
+    add("--pp", type=integer(1, MAX_SIZE), metavar="N", help="the number of pipeline stages")
+    add("--async-scheduling", action="store_true", help="default: synchronous")
+    add("--forward-ms", type=_forward_time, metavar="MS", help="of a CPU worker (default: 20)")
+    add("--topology", type=str.lower, choices=BENCH.topologies, help="of the CPU cluster")
+    add("--model", metavar="NAME", help="launch vllm serve on GPUs; its arguments follow --")
+    real.add_flags(parser, attaching=False)
+    of_cluster = "only", "dp", "pp", "async_scheduling", "forward_ms", "topology"
+    return *of_cluster, "cpu_workers", "model", *_BENCH_LAUNCH_OPTIONS
+
+
+def _with_flags(arguments: argparse.Namespace, options: Options) -> Options:
+    return replace(
+        options,
+        dp=arguments.dp or 2,
+        pp=arguments.pp or 1,
+        async_scheduling=arguments.async_scheduling,
+        topology=arguments.topology,
+        model=arguments.model,
+        forward_ms=arguments.forward_ms or 0,
+    )
+
+
+def _bench(arguments: argparse.Namespace, options: Options) -> Target:
+    arms = (STOCK, arguments.only) if arguments.only else (STOCK, OVERLAY, FAST_PAUSE)
+    options = replace(_with_flags(arguments, options), arms=arms)
+    if arguments.forward_ms is None and not arguments.model:
+        options = replace(options, forward_ms=_BENCH_FORWARD_MS)
+    if arguments.model or arguments.cpu_workers:
+        return real.bench_target(arguments, options)
+    refuse_options(arguments, _BENCH_LAUNCH_OPTIONS, "is for --model")
+    return _cpu_cluster(options)
+
+
+def _prepare_bench(folder: Path) -> None:
+    # The arms differ in the first of these. The overlay's are measured with the recorder on.
+    for name in ("RANKSTEP_ENABLE", "TLLM_RANKSTEP_ENABLE"):
+        os.environ.pop(name, None)
+    os.environ["RANKSTEP_DIR"] = str(folder / RECORDS)
+
+
+def _bench_facts(options: Options) -> list[str]:
+    facts = ["async scheduling" if options.async_scheduling else "synchronous scheduling"]
+    return facts + [f"{options.forward_ms} ms a forward"] * bool(options.forward_ms)
+
+
+def _stress(arguments: argparse.Namespace, options: Options) -> Target:
+    options = _with_flags(arguments, options)
+    options = replace(options, start_method=arguments.start_method, shrink_trials=arguments.shrink)
+    if not (arguments.model or arguments.cpu_workers):
+        arguments.scenarios += arguments.engine_words
+    if arguments.model or arguments.url or arguments.cpu_workers:
+        return real.stress_target(arguments, options)
+    of_servers = (*real.OPTIONS, *real.LAUNCH_OPTIONS, "timeout")
+    refuse_options(arguments, of_servers, "is for --model or --url")
+    chosen = _chosen_scenarios(arguments)
+    if DIFFERENTIAL.name in chosen and (arguments.duration or not arguments.compare):
+        raise UsageError("differential needs --compare, and takes --cycles but no --duration")
+    steps = None if arguments.plan is None else _checked_plan(arguments.plan, chosen)
+    return _cpu_cluster(replace(options, scenarios=chosen, plan=steps))
+
+
+def _checked_plan(text: str, chosen: tuple[str, ...]) -> str:
+    if ("explore" in chosen) == (DIFFERENTIAL.name in chosen):
+        raise UsageError("--plan is for the scenario explore or differential; name one of them")
+    if "explore" in chosen:
+        return write_plan(parse_plan(text))
+    return ",".join(step.text for step in parse_steps(text))
+
+
+def _cpu_cluster(options: Options) -> Target:
+    if not 2 <= options.dp <= MAX_RANKS:
+        raise UsageError(f"--dp must be from 2 to {MAX_RANKS} on the CPU cluster, not {options.dp}")
+    if options.tp > MAX_TP:
+        raise UsageError(f"--tp must be from 1 to {MAX_TP} on the CPU cluster, not {options.tp}")
+    if options.pp > MAX_PP:
+        raise UsageError(f"--pp must be from 1 to {MAX_PP} on the CPU cluster, not {options.pp}")
+    require_harness()
+    if (package := find_package("vllm")) is None:
+        raise UsageError(
+            f"vLLM is not installed for {sys.executable}; use rankstep in the environment "
+            f"of your engines, or run {install_command('vllm')}"
+        )
+    if options.topology == "hybrid" and (options.dp < 4 or options.dp % 2):
+        raise UsageError(f"--topology hybrid needs an even --dp of 4 or more, not {options.dp}")
+    if OVERLAY in options.arms and find_trigger() is None:
+        raise UsageError(NO_HOOK)
+
+    from rankstep.stress.vllm.cpu.target import CpuTarget
+
+    return CpuTarget(options, package.version)
+
+
+def _chosen_scenarios(arguments: argparse.Namespace) -> tuple[str, ...]:
+    chosen = known_names(arguments.scenarios, _OFFERED)
+    for name in chosen:
+        if misfit := _misfit(_OFFERED[name], arguments.topology):
+            raise UsageError(f"{name} {misfit}")
+    fitting = [name for name, s in SCENARIOS.items() if not _misfit(s, arguments.topology)]
+    if arguments.all:
+        chosen += fitting
+    elif not chosen:
+        absent = (Status.FIXED_UPSTREAM, Status.NOT_APPLICABLE)
+        idle = {hazard for hazard, status in stock_statuses().items() if status in absent}
+        chosen = [name for name in fitting if SCENARIOS[name].by_default and name not in idle]
+    return tuple(dict.fromkeys(chosen))
+
+
+def _misfit(scenario: Scenario, topology: str | None) -> str | None:
+    if topology and topology not in scenario.topologies:
+        return f"does not run on --topology {topology}; use {', '.join(scenario.topologies)}"
+    if scenario.era and (finding := outside_installed(scenario.era)):
+        return f"checks a promise that this vLLM does not make: it {finding.reason}"
+    return None
+
+
+HARNESS = Harness(
+    commands={
+        "stress": Command(_add_stress_flags, _stress),
+        "bench": Command(_add_bench_flags, _bench),
+    },
+    listing={
+        "scenarios": {name: scenario.summary for name, scenario in _OFFERED.items()},
+        "controls": {name: control.summary for name, control in CONTROLS.items()},
+        "topologies": {name: topology.summary for name, topology in TOPOLOGIES.items()},
+    },
+    columns={
+        "cycles": lambda result: result.cycles,
+        "races": lambda result: sum(result.races.values()),
+        "requests": lambda result: sum(result.requests.values()),
+        "tokens": lambda result: result.tokens_checked,
+    },
+    prepare_bench=_prepare_bench,
+    bench_facts=_bench_facts,
+)

@@ -1,0 +1,156 @@
+"""Runs scenarios against real servers, and notices their hangs. Both real targets build on it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+import time
+from collections.abc import Awaitable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rankstep.diagnosis.folder import RecordFolder
+from rankstep.diagnosis.summary import group_as_data
+from rankstep.errors import UsageError
+from rankstep.stress.history import FORMAT, Event
+from rankstep.stress.options import Options
+from rankstep.stress.runner import ArmRunner
+from rankstep.stress.target import Session, Silence, Watch
+from rankstep.stress.vllm.checker import Checker
+from rankstep.stress.vllm.real.access import Access, Workload
+from rankstep.stress.vllm.real.group import RealGroup
+from rankstep.stress.vllm.real.preflight import Deployment
+from rankstep.stress.vllm.scenarios import RUNNABLE
+from rankstep.stress.vllm.servers.http import HttpServer, connected
+
+DEFAULT_TIMEOUT = 120.0
+_ASK_RECORDS_AFTER = 3.0
+_Value = TypeVar("_Value")
+
+
+class ServerSession(Session):
+    """Servers that are driven over HTTP, by an event loop that runs while the harness waits."""
+
+    deployment: Deployment
+    _running: asyncio.Task[None]
+
+    def __init__(
+        self, runner: ArmRunner, access: Access, workload: Workload, records: Path | None
+    ) -> None:
+        self.runner, self.workload, self._access, self._records = runner, workload, access, records
+        self.servers: list[HttpServer] = []
+        self._loop, self._connections = asyncio.new_event_loop(), contextlib.AsyncExitStack()
+        self._interrupts = 0
+
+    def complete(self, work: Awaitable[_Value]) -> _Value:
+        return self._loop.run_until_complete(work)
+
+    def connect(self, urls: Sequence[str]) -> None:
+        connecting = connected(urls, self._access.api_key, self._access.tls)
+        self.servers = self.complete(self._connections.enter_async_context(connecting))
+
+    def disconnect(self) -> None:
+        self.complete(_cancel(*asyncio.all_tasks(self._loop)))
+        self.complete(self._connections.aclose())
+
+    def introduce(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+        for line in deployment.who_runs_what():
+            self.runner.display.say(line)
+
+    def cause_of_death(self) -> str | None:
+        """Why a launched server has ended, if it has."""
+        return None
+
+    @contextlib.contextmanager
+    def begin(self, scenario: str, history: Path, options: Options) -> Iterator[Watch]:
+        layout, fixes = self.deployment.layout, self.deployment.fixes
+        group = RealGroup(self.servers, layout, history, self.workload, options.seed)
+        group.history.record(
+            "begin",
+            format=FORMAT,
+            scenario=scenario,
+            arm=self.runner.arm,
+            races=RUNNABLE[scenario].races,
+            kills=False,
+            real_model=True,
+            seed=options.seed,
+            processes=[w | {"role": "worker", "fixes": fixes} for w in self.deployment.workers],
+            **vars(layout),
+        )
+        checker, records = Checker(), RecordFolder(self._records) if self._records else None
+
+        def notice(alive: bool) -> Event | None:
+            watch.cut_short = self._interrupts > 1 or not alive
+            if not alive:
+                self._running.result()
+            return None if watch.cut_short else self._notice(checker, watch.silence, records)
+
+        watch = Watch(scenario, options.cycles, checker, notice)
+        self._running = self._loop.create_task(RUNNABLE[scenario].run(group, options))
+        with self._interruptible(group, watch), contextlib.closing(group.history):
+            try:
+                yield watch
+            finally:
+                self.complete(_cancel(self._running, *group.open_requests.values()))
+        self.spent = checker.result().verdict.failed
+
+    def alive(self) -> bool:
+        return not self._running.done()
+
+    def stop(self) -> None:
+        with contextlib.closing(self._loop):
+            self.disconnect()
+
+    def wait(self, seconds: float) -> None:
+        self.complete(asyncio.sleep(seconds))
+
+    def conduct(self, scenario: str, runner: ArmRunner) -> None:
+        runner.judge(scenario)
+        if self._interrupts:
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def _interruptible(self, group: RealGroup, watch: Watch) -> Iterator[None]:
+        """The first Ctrl-C lets the cycle end: on stock, a resume during a pause can hang."""
+        ending = f"{watch.title}, ending this cycle"
+
+        def note(*_: object) -> None:
+            self._interrupts += 1
+            group.stopping, watch.title = True, ending
+
+        before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _notice(
+        self, checker: Checker, silence: Silence, records: RecordFolder | None
+    ) -> Event | None:
+        limit, hang = self.runner.options.timeout or DEFAULT_TIMEOUT, None
+        if records and silence.seconds >= min(_ASK_RECORDS_AFTER, limit):
+            began = time.monotonic()
+            with contextlib.suppress(UsageError):
+                hang = self.complete(asyncio.to_thread(records.diagnose)).hang
+            silence.tick(min(time.monotonic() - began, 2))
+        if cause := self.cause_of_death():
+            return {"kind": "died", "error": cause}
+        calls = dict.fromkeys(call["name"] for call in checker.calls.values())
+        waits = [f"the harness waits for {', '.join(calls) or 'requests'}"]
+        if hang:
+            seconds = round(time.monotonic() - silence.began, 1)
+            diagnosis = group_as_data(hang) | {"seconds": seconds}
+            return {"kind": "hang", "waits": waits, "diagnosis": diagnosis}
+        if silence.seconds >= limit:
+            waits.append(f"nothing has returned for {limit:g} s (--timeout)")
+            return {"kind": "hang", "waits": waits}
+        return None
+
+
+async def _cancel(*tasks: asyncio.Task[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
