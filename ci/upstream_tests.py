@@ -62,7 +62,7 @@ def main() -> int:
         try:
             while tests.alive():
                 time.sleep(0.2)
-            print(tests.output())
+            print(tests.log.read_text(errors="replace"))
             return tests.exit_status or 0
         finally:
             tests.close()

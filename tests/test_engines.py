@@ -27,10 +27,10 @@ NOT_COVERED = ()
 """,
     "engine": """
 from rankstep.patching.engine import Engine
-from rankstep.patching.fix import Finding, Fix, Need, Wrap
+from rankstep.patching.fix import Assessment, Fix, Need, Wrap
 from rankstep.patching.ledger import Ledger
 wrap = Wrap("Loop", "step", lambda step: lambda self: "cured")
-fix = Fix("hurry", "it hurries", "toy.loop", (wrap,), (), lambda _: Finding(Need.NEEDED, ""))
+fix = Fix("hurry", "it hurries", "toy.loop", (wrap,), (), lambda _: Assessment(Need.NEEDED, ""))
 ENGINE = Engine("Toy", (fix,), Ledger(), lambda module: None)
 """,
     "exposure": """

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from rankstep.recorder.record_file import read_record
-from support import CHECKOUT, MAIN, python_with, run
+from support import CHECKOUT, ENVIRONMENTS, MAIN, python_with, run
 
 PROGRAMS, SCRIPTS = CHECKOUT / "tests" / "programs", CHECKOUT / "scripts"
 SHORT = ("--cycles", 10, "--update-mb", 1, "--out", "run")
@@ -31,7 +31,8 @@ def assert_both_ranks_ran_the_overlay(folder):
 def test_slurm(engine, tmp_path):
     words = SHORT if engine == "vllm" else ("parallel-one-hits", "--out", "run")
     launcher = python_with(MAIN), SCRIPTS / "on_slurm.py", "cpu", "--engine", engine, *words
-    process = run("unshare", "--net", PROGRAMS / "in_slurm.sh", *launcher, cwd=tmp_path)
+    in_slurm = PROGRAMS / "in_slurm.sh", ENVIRONMENTS / "debian"
+    process = run("unshare", "--net", *in_slurm, *launcher, cwd=tmp_path)
     summary_of(process, tmp_path)
     assert "Submitted batch job" in process.stdout
     if engine == "vllm":

@@ -9,8 +9,8 @@ import shutil
 import pytest
 
 from rankstep.cli.main import main
+from rankstep.fixes import ALL_FIXES
 from rankstep.hazards import hazards_of
-from rankstep.patching.engine import all_fixes
 from rankstep.registry import ENGINES
 from rankstep.released import MOVED
 from support import CHECKOUT, MAIN, vllm_folder
@@ -53,7 +53,7 @@ def test_flags(command, capsys):
 
 
 def test_fix_and_hazard_ids():
-    assert set(RELEASED["ids"]["fixes"]) <= {fix.name for fix in all_fixes()}
+    assert set(RELEASED["ids"]["fixes"]) <= {fix.name for fix in ALL_FIXES}
     assert set(RELEASED["ids"]["hazards"]) <= {h.id for e in ENGINES for h in hazards_of(e)}
 
 

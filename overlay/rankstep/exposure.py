@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from rankstep.hazards import Hazard
-from rankstep.patching.fix import Finding, Need
+from rankstep.patching.fix import Assessment, Need
 from rankstep.patching.plan import Decision
 from rankstep.patching.shapes import Source
 from rankstep.released import moved_from
@@ -90,12 +90,12 @@ def unless_unloaded(plan: list[Decision], trigger: str | None) -> list[Decision]
     return [replace(d, apply=False, reason=NO_HOOK) if d.apply and not trigger else d for d in plan]
 
 
-def find_patch(hazard: Hazard, source: Source) -> Finding | None:
+def find_patch(hazard: Hazard, source: Source) -> Assessment | None:
     names = [patch.name for patch in source.patches if hazard.id in patch.listed("Cures")]
-    return Finding(Need.PATCHED, f"by the patch {names[0]}") if names else None
+    return Assessment(Need.PATCHED, f"by the patch {names[0]}") if names else None
 
 
-def assess_hazard(hazard: Hazard, finding: Finding | None, plan: list[Decision]) -> Exposure:
+def assess_hazard(hazard: Hazard, finding: Assessment | None, plan: list[Decision]) -> Exposure:
     if finding:
         return Exposure(hazard, _WITHOUT_FIX[finding.need], finding.reason)
     decisions = [decision for decision in plan if decision.fix.name in hazard.fixes]

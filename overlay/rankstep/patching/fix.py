@@ -25,7 +25,7 @@ class Need(str, Enum):
 
 
 @dataclass(frozen=True)
-class Finding:
+class Assessment:
     """A fix's need, with the reason for it."""
 
     need: Need
@@ -53,7 +53,7 @@ class Fix:
     wraps: tuple[Wrap, ...]
     # The upstream functions whose shapes `judge` compares with the recorded ones.
     relies_on: tuple[str, ...]
-    judge: Callable[[Source], Finding]
+    judge: Callable[[Source], Assessment]
     # Fixes that must be in force too, wherever this release needs them.
     needs: tuple[str, ...] = ()
     # Where else upstream has kept the code that it wraps.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankstep.patching.fix import Finding, Fix, Need
+from rankstep.patching.fix import Assessment, Fix, Need
 from rankstep.patching.settings import Mode, Settings
 from rankstep.patching.shapes import Source, UnreadableSource
 
@@ -29,7 +29,7 @@ def make_plan(fixes: Sequence[Fix], source: Source, settings: Settings) -> list[
     plan: dict[str, Decision] = {}
     replaced = {name: p.name for p in source.patches for name in p.listed("Replaces-Fixes")}
     for fix in fixes:
-        finding = Finding(Need.PATCHED, f"by the patch {replaced.get(fix.name)}")
+        finding = Assessment(Need.PATCHED, f"by the patch {replaced.get(fix.name)}")
         decision = _decide(fix, finding if fix.name in replaced else _judge(fix, source), settings)
         if decision.apply and (lost := [plan[n] for n in fix.needs if plan[n].leaves_gap]):
             decision = Decision(fix, lost[0].need, False, lost[0].reason)
@@ -37,14 +37,14 @@ def make_plan(fixes: Sequence[Fix], source: Source, settings: Settings) -> list[
     return list(plan.values())
 
 
-def _judge(fix: Fix, source: Source) -> Finding:
+def _judge(fix: Fix, source: Source) -> Assessment:
     try:
         return fix.judge(source)
     except UnreadableSource as error:
-        return Finding(Need.UNKNOWN, f"unknown code: {error}")
+        return Assessment(Need.UNKNOWN, f"unknown code: {error}")
 
 
-def _decide(fix: Fix, finding: Finding, settings: Settings) -> Decision:
+def _decide(fix: Fix, finding: Assessment, settings: Settings) -> Decision:
     need, reason = finding.need, finding.reason
     if fix.opt_in and fix.switch not in settings.enable:
         return Decision(fix, Need.NOT_ENABLED, False, f"opt-in: RANKSTEP_ENABLE={fix.switch}")

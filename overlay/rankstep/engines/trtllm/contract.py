@@ -9,7 +9,7 @@ import re
 from enum import Enum
 
 from rankstep.hazards import Change, Era
-from rankstep.patching.fix import Finding, Need
+from rankstep.patching.fix import Assessment, Need
 from rankstep.patching.shapes import Source, UnreadableSource
 
 TUNER_MODULE = "tensorrt_llm._torch.autotuner"
@@ -58,14 +58,14 @@ _KNOWN_TO_COMMUNICATE = {
 _STRATEGIES = {"BROADCAST", "INDEPENDENT", "MERGE", "PARALLEL"}
 
 
-def judge_tuner(source: Source) -> Finding:
+def judge_tuner(source: Source) -> Assessment:
     strategies = f"{TUNER_FILE}:DistributedTuningStrategy"
     if (
         source.defines(TUNER)
         and not source.defines(strategies)
         and not _communicating(source, set())
     ):
-        return Finding(Need.NOT_APPLICABLE, "each rank of this autotuner tunes alone")
+        return Assessment(Need.NOT_APPLICABLE, "each rank of this autotuner tunes alone")
     odd = [
         f"{function} is missing or has other parameters"
         for function, first in _FIRST_PARAMETERS.items()
@@ -80,24 +80,24 @@ def judge_tuner(source: Source) -> Finding:
         f"AutoTuner.{name} communicates" for name in _communicating(source, _KNOWN_TO_COMMUNICATE)
     ]
     if odd:
-        return Finding(Need.UNKNOWN, f"unknown code: {'; '.join(odd[:3])}")
-    return Finding(Need.NEEDED, "its autotuner has the known steps")
+        return Assessment(Need.UNKNOWN, f"unknown code: {'; '.join(odd[:3])}")
+    return Assessment(Need.NEEDED, "its autotuner has the known steps")
 
 
-def judge_warm_up(source: Source) -> Finding:
+def judge_warm_up(source: Source) -> Assessment:
     if (finding := judge_tuner(source)).need is not Need.NEEDED:
         return finding
     if ".cache_pp_send()" not in _warm_up_code(source):
-        return Finding(Need.UNKNOWN, "unknown code: _run_autotuner_warmup has moved or changed")
-    return Finding(Need.NEEDED, "its warm-up has the known steps")
+        return Assessment(Need.UNKNOWN, "unknown code: _run_autotuner_warmup has moved or changed")
+    return Assessment(Need.NEEDED, "its warm-up has the known steps")
 
 
-def outside(era: Era, source: Source) -> Finding | None:
+def outside(era: Era, source: Source) -> Assessment | None:
     """Why this TensorRT-LLM lies outside `era`, or None if it lies within."""
     if era.since and not has(source, era.since):
-        return Finding(Need.NOT_APPLICABLE, f"comes with {era.since.value}")
+        return Assessment(Need.NOT_APPLICABLE, f"comes with {era.since.value}")
     if era.until and has(source, era.until):
-        return Finding(Need.FIXED_UPSTREAM, f"by {era.until.value}")
+        return Assessment(Need.FIXED_UPSTREAM, f"by {era.until.value}")
     return None
 
 

@@ -8,7 +8,7 @@ from enum import Enum
 from pathlib import Path
 
 from rankstep.hazards import Change, Era
-from rankstep.patching.fix import Finding, Need
+from rankstep.patching.fix import Assessment, Need
 from rankstep.patching.shapes import Source
 
 # Written by ci/record_shapes.py: function -> fingerprint -> releases.
@@ -41,25 +41,25 @@ _SIGNS: dict[Enum, tuple[str, str, bool]] = {
 }
 
 
-def outside(era: Era, source: Source) -> Finding | None:
+def outside(era: Era, source: Source) -> Assessment | None:
     """Why this vLLM lies outside `era`, or None if it lies within."""
     too_old = _before_engines_paused(source)
     if era.since and (too_old or _has(source, era.since) is False):
-        return Finding(Need.NOT_APPLICABLE, f"comes with {era.since.value}")
+        return Assessment(Need.NOT_APPLICABLE, f"comes with {era.since.value}")
     if not too_old and era.until and _has(source, era.until):
-        return Finding(Need.FIXED_UPSTREAM, f"by {era.until.value}")
+        return Assessment(Need.FIXED_UPSTREAM, f"by {era.until.value}")
     return too_old
 
 
-def needed_in(era: Era, relies_on: tuple[str, ...]) -> Callable[[Source], Finding]:
-    def judge(source: Source) -> Finding:
+def needed_in(era: Era, relies_on: tuple[str, ...]) -> Callable[[Source], Assessment]:
+    def judge(source: Source) -> Assessment:
         if finding := outside(era, source):
             return finding
         known = json.loads(KNOWN_SHAPES.read_text())
         if changed := [f for f in relies_on if shape_of(f, source) not in known.get(f, ())]:
             names = ", ".join(function.partition(":")[2] for function in changed)
-            return Finding(Need.UNKNOWN, f"unknown code in {names}")
-        return Finding(Need.NEEDED, "its code has a known shape")
+            return Assessment(Need.UNKNOWN, f"unknown code in {names}")
+        return Assessment(Need.NEEDED, "its code has a known shape")
 
     return judge
 
@@ -74,13 +74,13 @@ def _has(source: Source, change: Enum) -> bool | None:
     return (code in source.code_of(function)) == added if source.defines(function) else None
 
 
-def _before_engines_paused(source: Source) -> Finding | None:
+def _before_engines_paused(source: Source) -> Assessment | None:
     engine = f"{CORE}:EngineCoreProc"
     if source.defines(f"{engine}.pause_scheduler") or not source.defines(engine):
         return None
     front_end_pause = "v1/engine/async_llm.py:AsyncLLM.pause_generation"
     if not source.defines(front_end_pause):
-        return Finding(Need.NOT_APPLICABLE, "this vLLM cannot pause")
+        return Assessment(Need.NOT_APPLICABLE, "this vLLM cannot pause")
     if "_pause_cond" in source.code_of(front_end_pause):
-        return Finding(Need.UNSUPPORTED, "this vLLM pauses in the front end; upgrade to 0.17+")
+        return Assessment(Need.UNSUPPORTED, "this vLLM pauses in the front end; upgrade to 0.17+")
     return None

@@ -23,7 +23,7 @@ from rankstep.exposure import (
     unless_unloaded,
 )
 from rankstep.hazards import Era
-from rankstep.patching.fix import Finding, Need
+from rankstep.patching.fix import Assessment, Need
 from rankstep.patching.plan import Decision, make_plan
 from rankstep.patching.settings import Mode, Settings
 from rankstep.patching.shapes import Source, UnreadableSource
@@ -73,7 +73,7 @@ def stock_statuses() -> dict[str, Status]:
     return {e.hazard.id: e.status for e in assess(plan_for_install(Settings(Mode.OFF)))}
 
 
-def outside_installed(era: Era, source: Source | None = None) -> Finding | None:
+def outside_installed(era: Era, source: Source | None = None) -> Assessment | None:
     # The plan's findings say so where the source cannot be read.
     with contextlib.suppress(UnreadableSource):
         if source := source or Source.installed("vllm"):
