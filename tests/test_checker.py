@@ -88,7 +88,7 @@ def judge_whole(events):
         [*call("pause_generation", mode="wait"), request(), finish([], "rejected")],
         [enter(0, "dummy"), {"kind": "leave", "rank": 0}, enter(1, "update"), enter(0, "update")],
         # One rank is still in the last forward before the update, or already in the next.
-        [*forward(1), enter(0, "forward"), *load(1, 1), *load(0, 1)],
+        [*forward(1), enter(0, "forward"), *load(1, 1), {"kind": "leave", "rank": 0}, *load(0, 1)],
         [*load(0, 1), enter(1, "update", 1), enter(0, "forward")],
         # Overlapping updates may land in any order that all ranks share.
         [request(), *cycle("keep", 2), *cycle("keep", 1), finish(tokens_under(2, 1))],

@@ -39,7 +39,8 @@ HAZARDS = {
     "duplicate-resume": (NEW, "to(0, REQUEST); call(RESUME);", ["RESUME_GUARD"]),
     "overlapping-pause": (NEW, "call_each(PAUSE); call_each(PAUSE);", ["LOCAL_REPEAT"]),
     "resume-overlaps-pause": (NEW, "call(PAUSE); call(RESUME);", []),
-    "wake-overlaps-sleep": (NEW, "to(0, REQUEST); call(SLEEP); call(WAKE);", ["ONE_AT_A_TIME"]),
+    # The last statement blocks while the rank is paused.
+    "resume-is-lost": (NEW, "call(PAUSE); call(RESUME); wait(); !paused[0];", ["ONE_AT_A_TIME"]),
     "retried-pause": (NEW, f"{PAUSED} call_one(0, PAUSE);", ["LOCAL_REPEAT"]),
     "one-by-one": (
         NEW,

@@ -30,7 +30,7 @@ def test_python_name(name):
     if parameters := released.get("parameters"):
         now = inspect.signature(found).parameters
         assert list(now)[: len(parameters)] == parameters
-        inspect.signature(found).bind(*parameters)
+        inspect.signature(found).bind(**dict.fromkeys(parameters))
     for member, value in released.get("members", {}).items():
         assert found[member].value == value
     assert [method for method in released.get("methods", ()) if not hasattr(found, method)] == []

@@ -37,11 +37,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"rankstep {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    words = list(sys.argv[1:] if argv is None else argv)
     for name, command in _COMMANDS.items():
-        summary = command.SUMMARY
-        command.configure(commands.add_parser(name, help=summary, description=summary))
+        own_parser = commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
+        # The flags of some commands load every engine's harness.
+        if name in words:
+            command.configure(own_parser)
     try:
-        words = list(sys.argv[1:] if argv is None else argv)
         takes_more = "--" in words and words[0] in ("stress", "bench")
         end = words.index("--") if takes_more else len(words)
         options = parser.parse_args(words[:end])
