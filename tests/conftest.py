@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import pytest
 
@@ -5,6 +7,8 @@ pytest.register_assert_rewrite("support")
 
 from support import edited_vllm  # noqa: E402
 
+# Many tests hold large syntax trees, which the default would walk again and again.
+gc.set_threshold(100_000)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, max_examples=50, deadline=None, database=None
 )

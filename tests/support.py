@@ -1,9 +1,16 @@
 """What the tests share. `scripts/test` builds the environments that they look for."""
 
+import contextlib
+import io
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from rankstep.cli.main import main
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 ENVIRONMENTS = Path(sys.prefix).parent
@@ -41,6 +48,20 @@ def run(*command, cwd="/", **variables):
 
 def rankstep(*arguments, release=MAIN, **keywords):
     return run(python_with(release).with_name("rankstep"), *arguments, **keywords)
+
+
+def in_process(*arguments, cwd="/", **variables):
+    """As `rankstep`, without the cost of a new Python. It is for commands that start nothing."""
+    words, out, err = [str(word) for word in arguments], io.StringIO(), io.StringIO()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        mock.patch.dict(os.environ, environment(**variables), clear=True),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        patch.chdir(cwd)
+        status = main(words)
+    return subprocess.CompletedProcess(words, status, out.getvalue(), err.getvalue())
 
 
 def assert_one_line_refusal(process, *words):

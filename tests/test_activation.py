@@ -113,6 +113,7 @@ def test_strict_refuses_unknown_code_however_often_it_is_asked(import_engine, fo
     assert result.said[-1].endswith("RANKSTEP=strict refuses to start")
 
 
+@pytest.mark.engine
 def test_fresh_python_starts_under_strict_where_upstream_has_some_of_the_fixes():
     result = read(run(python_with(NEWEST), PROGRAM, RANKSTEP="strict"))
     assert "take-turns" in result.fixes

@@ -19,7 +19,16 @@ from rankstep.stress.processes.ports import free_ports
 from rankstep.stress.vllm.cpu.environment import prepare_for_launch
 from rankstep.stress.vllm.real.access import server_url
 from rankstep.stress.vllm.real.prompts import read_prompts
-from support import MAIN, NEWEST, assert_one_line_refusal, environment, python_with, rankstep, run
+from support import (
+    MAIN,
+    NEWEST,
+    assert_one_line_refusal,
+    environment,
+    in_process,
+    python_with,
+    rankstep,
+    run,
+)
 
 KEY, SECRET_PROMPT = "key-of-the-test", "w7 w3 w7 w3 w11"
 
@@ -95,7 +104,7 @@ def in_an_update(attach, out):
     process.output = process.communicate()[0]
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 def test_life_of_an_attached_server(tmp_path):
     with serving(tmp_path) as (server, url, is_paused):
         bare = ("stress", "--url", f"{url}/v1/", "--allow-disruption")
@@ -137,7 +146,7 @@ def test_life_of_an_attached_server(tmp_path):
         assert SECRET_PROMPT.encode() not in stored
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 def test_launched_stock_hangs_and_is_named(tmp_path):
     words = ("--cpu-workers", "--stock", "--cycles", 3000, "--update-mb", 0.1, "--json")
     process = rankstep("stress", "retries", *words, "--out", tmp_path)
@@ -195,7 +204,7 @@ def test_unfit_server_gets_no_load(config, words, tmp_path):
     ],
 )
 def test_bad_usage_gets_one_line(arguments, words, tmp_path):
-    assert_one_line_refusal(rankstep("stress", *arguments, cwd=tmp_path), words)
+    assert_one_line_refusal(in_process("stress", *arguments, cwd=tmp_path), words)
 
 
 def test_url_is_taken_as_people_write_it():

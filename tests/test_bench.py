@@ -11,7 +11,16 @@ from rankstep.stress.history import Writer
 from rankstep.stress.options import Options
 from rankstep.stress.run_folder import RunFolder
 from rankstep.stress.verdict import Result, Verdict
-from support import CHECKOUT, MAIN, NEWEST, assert_one_line_refusal, python_with, rankstep, run
+from support import (
+    CHECKOUT,
+    MAIN,
+    NEWEST,
+    assert_one_line_refusal,
+    in_process,
+    python_with,
+    rankstep,
+    run,
+)
 
 
 def bench(out, *arguments, **keywords):
@@ -24,7 +33,7 @@ def bench(out, *arguments, **keywords):
     return {(figure["arm"], figure["name"]): figure for figure in summary["figures"]}
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 def test_fast_pause_needs_fewer_forwards_than_stock(tmp_path):
     arguments = ("--samples", 5, "--only", "fast-pause")
     figures = bench(tmp_path, *arguments, release=NEWEST)
@@ -41,7 +50,7 @@ def test_fast_pause_needs_fewer_forwards_than_stock(tmp_path):
     assert figures["fast-pause", "polled-throughput"]["ratio"] is not None
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("release", "words"),
     [
@@ -57,7 +66,7 @@ def test_scenarios_hold_with_fast_pause(release, words, tmp_path):
     assert {"fast-pause", "no-sleeps"} <= set(json.loads(process.stdout)["results"][0]["fixes"])
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 def test_warm_up_gains_no_collective(tmp_path):
     figures = bench(tmp_path, "--target", "trtllm", "--samples", 2)
     assert (
@@ -67,7 +76,7 @@ def test_warm_up_gains_no_collective(tmp_path):
     assert figures["overlay", "warm-up"]["samples"] == 2
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 def test_pauses_leave_nothing_in_the_store():
     process = run(python_with(NEWEST), CHECKOUT / "scripts/bench_store.py", 8, "--pauses", 50)
     assert process.returncode == 0, process.stderr
@@ -114,5 +123,5 @@ def test_a_run_that_ends_before_its_first_time_is_printed_without_a_plot(tmp_pat
     ],
 )
 def test_bad_usage_gets_one_line(words, cause, tmp_path):
-    assert_one_line_refusal(rankstep("bench", *words.split(), cwd=tmp_path), cause)
+    assert_one_line_refusal(in_process("bench", *words.split(), cwd=tmp_path), cause)
     assert not list(tmp_path.iterdir())

@@ -2,7 +2,16 @@ import json
 
 import pytest
 
-from support import MAIN, NEWEST, OLDEST, assert_one_line_refusal, python_with, rankstep, run
+from support import (
+    MAIN,
+    NEWEST,
+    OLDEST,
+    assert_one_line_refusal,
+    in_process,
+    python_with,
+    rankstep,
+    run,
+)
 
 
 def doctor(**keywords):
@@ -82,7 +91,7 @@ def test_doctor_imports_no_engine():
     ],
 )
 def test_bad_usage_gets_one_line(arguments, words, tmp_path):
-    assert_one_line_refusal(rankstep(*arguments, cwd=tmp_path), words)
+    assert_one_line_refusal(in_process(*arguments, cwd=tmp_path), words)
     assert not list(tmp_path.iterdir())
 
 

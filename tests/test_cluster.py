@@ -10,7 +10,7 @@ from rankstep.stress.history import read_events
 from rankstep.stress.vllm.scenarios import SCENARIOS
 from support import MAIN, NEWEST, OLDEST, rankstep
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.engine
 
 
 def stress(out, *arguments, status, **keywords):

@@ -11,7 +11,7 @@ from rankstep.stress.options import Options
 from rankstep.stress.vllm.cpu.environment import prepare
 from support import CHECKOUT, MAIN, NEWEST, python_with, run
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.engine
 CLIENT_FIXES = ["report-death", "tickets"]
 RELEASED = "6a71949"
 

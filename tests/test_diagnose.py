@@ -15,6 +15,7 @@ from support import (
     NEWEST,
     OLDEST,
     assert_one_line_refusal,
+    in_process,
     python_with,
     rankstep,
     run,
@@ -24,7 +25,7 @@ from support import (
 STORED = CHECKOUT / "tests" / "data" / "records-format-1"
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("release", "hazards"),
     [
@@ -44,7 +45,7 @@ def test_hang_on_stock_is_named(release, hazards, tmp_path):
     }
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 def test_slow_update_and_stopped_rank_are_no_hang(tmp_path):
     soak = CHECKOUT / "scripts" / "soak_diagnose.py", tmp_path / "run"
     process = run(python_with(NEWEST), *soak, "--seconds", 12, "--update-seconds", 9)
@@ -53,7 +54,7 @@ def test_slow_update_and_stopped_rank_are_no_hang(tmp_path):
     assert states["slow"] > states["(stops)"] > 0
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 def test_full_disk_stops_no_engine(tmp_path):
     (tmp_path / "full").mkdir()
     fill = 'mount -t tmpfs -o size=4k none full && exec "$@"'
@@ -117,7 +118,7 @@ def test_state(ranks, state):
 
 
 def test_stored_records_give_the_verdict_afterwards():
-    process = rankstep("diagnose", STORED)
+    process = in_process("diagnose", STORED)
     assert process.returncode == 1
     assert (
         "waits in the resume barrier, rank 1 waits in a forward: duplicate-resume" in process.stdout
@@ -132,7 +133,7 @@ def write(folder, records):
 
 def test_unknown_hang_gets_its_waits_and_stacks(tmp_path):
     write(tmp_path, [record | {"events": [], "host": "a\x1b[2Jb"} for record in stored()])
-    process = rankstep("diagnose", tmp_path, "--watch")
+    process = in_process("diagnose", tmp_path, "--watch")
     assert process.returncode == 1
     for words in ("no known hazard", "rank 0 waits for rank 1", "in has_unfinished_dp", "a?[2Jb"):
         assert words in process.stdout
@@ -143,11 +144,11 @@ def test_a_thousand_ranks_make_a_short_table(tmp_path):
     write(
         tmp_path, [(second if n == 700 else first) | {"rank": n, "size": 1024} for n in range(1024)]
     )
-    lines = rankstep("diagnose", tmp_path).stdout.splitlines()
+    lines = in_process("diagnose", tmp_path).stdout.splitlines()
     assert len(lines) < 12
     assert "ranks 0-699, 701-1023 wait in the resume barrier, rank 700 waits in" in "".join(lines)
     assert (
-        len(json.loads(rankstep("diagnose", tmp_path, "--json").stdout)["groups"][0]["ranks"])
+        len(json.loads(in_process("diagnose", tmp_path, "--json").stdout)["groups"][0]["ranks"])
         == 1024
     )
 
@@ -172,12 +173,12 @@ def test_torn_slot_falls_back_to_the_other(tmp_path):
 )
 def test_bad_record_is_named_and_the_others_count(content, words, tmp_path):
     (tmp_path / "bad.rank").write_bytes(content)
-    assert_one_line_refusal(rankstep("diagnose", tmp_path), f"bad.rank {words}")
+    assert_one_line_refusal(in_process("diagnose", tmp_path), f"bad.rank {words}")
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
-    process = rankstep("diagnose", tmp_path)
+    process = in_process("diagnose", tmp_path)
     assert (process.returncode, f"Left out: bad.rank {words}" in process.stdout) == (1, True)
 
 
 def test_empty_and_missing_folders(tmp_path):
-    assert_one_line_refusal(rankstep("diagnose", tmp_path), "start the job with RANKSTEP_DIR")
-    assert_one_line_refusal(rankstep("diagnose", tmp_path / "no", "--watch"), "is no folder")
+    assert_one_line_refusal(in_process("diagnose", tmp_path), "start the job with RANKSTEP_DIR")
+    assert_one_line_refusal(in_process("diagnose", tmp_path / "no", "--watch"), "is no folder")

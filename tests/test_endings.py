@@ -15,7 +15,7 @@ from rankstep.stress.checker import check_history
 from rankstep.stress.history import read_events
 from support import MAIN, environment, python_with, rankstep
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.engine
 
 
 def wait_for(condition, seconds=120):

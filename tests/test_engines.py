@@ -19,30 +19,6 @@ package.__path__ = ["nowhere"]
 rankstep.activation.activate(package)
 print(*{{name.split(".")[2] for name in sys.modules if name.startswith("rankstep.engines.")}})
 """
-TOY = {
-    "hazards": """
-from rankstep.hazards import Era, Hazard
-HAZARDS = (Hazard("stalls", "it stalls", "it waits", "all", Era(), ("hurry",)),)
-NOT_COVERED = ()
-""",
-    "engine": """
-from rankstep.patching.engine import Engine
-from rankstep.patching.fix import Assessment, Fix, Need, Wrap
-from rankstep.patching.ledger import Ledger
-wrap = Wrap("Loop", "step", lambda step: lambda self: "cured")
-fix = Fix("hurry", "it hurries", "toy.loop", (wrap,), (), lambda _: Assessment(Need.NEEDED, ""))
-ENGINE = Engine("Toy", (fix,), Ledger(), lambda module: None)
-""",
-    "exposure": """
-from rankstep.engines.toy import engine, hazards
-from rankstep.exposure import HOOK, Examination, assess_hazard
-from rankstep.patching.plan import make_plan
-from rankstep.patching.shapes import Source
-def examine(settings):
-    plan = make_plan(engine.ENGINE.fixes, Source.installed("toy"), settings)
-    return Examination("all", HOOK, plan, [assess_hazard(h, None, plan) for h in hazards.HAZARDS])
-""",
-}
 
 
 @pytest.mark.parametrize(
@@ -61,24 +37,23 @@ def test_variables_may_name_the_fixes_of_another_engine():
     assert "nothing is patched" not in process.stderr
 
 
-def test_a_new_engine_needs_its_folder_and_one_line(tmp_path):
+def test_a_new_engine_needs_its_folders_and_one_line(tmp_path):
     package = shutil.copytree(SOURCE, tmp_path / "rankstep")
     registry = package / "registry.py"
     registry.write_text(registry.read_text().replace("\n}\n", '\n"toy": ("toy.loop",),\n}\n'))
-    files = {package / "engines" / "toy" / f"{name}.py": text for name, text in TOY.items()}
-    files[tmp_path / "toy" / "__init__.py"] = ""
-    files[tmp_path / "toy" / "loop.py"] = "class Loop:\n def step(self): return 'stalled'"
-    for path, text in files.items():
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(text)
-    job = run(
-        sys.executable, "-c", "import toy.loop; print(toy.loop.Loop().step())", PYTHONPATH=tmp_path
-    )
-    assert job.stdout == "cured\n", job.stderr
+    shutil.copytree(CHECKOUT / "tests" / "toy", package, dirs_exist_ok=True)
+    (tmp_path / "toy").mkdir()
+    (tmp_path / "toy/__init__.py").touch()
+    (tmp_path / "toy/loop.py").write_text("class Loop:\n def step(self): return 'stalled'")
     doctor = run(sys.executable, "-m", "rankstep", "doctor", "--json", PYTHONPATH=tmp_path)
     assert doctor.returncode == 0, doctor.stderr
     last = json.loads(doctor.stdout)["hazards"][-1]
     assert (last["id"], last["status"]) == ("stalls", "cured")
+    words = "stress", "--target", "toy", "--compare", "--json", "--out", tmp_path / "run"
+    stress = run(sys.executable, "-m", "rankstep", *words, PYTHONPATH=tmp_path)
+    assert stress.returncode == 0, stress.stderr
+    results = json.loads(stress.stdout)["results"]
+    assert {r["arm"]: r["verdict"] for r in results} == {"stock": "hang", "overlay": "holds"}
 
 
 @pytest.mark.parametrize(

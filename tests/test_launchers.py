@@ -26,7 +26,7 @@ def assert_both_ranks_ran_the_overlay(folder):
     assert all("take-turns" in r["fixes"] and r["now"]["facts"]["rpcs"] > 10 for r in records)
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 @pytest.mark.parametrize("engine", ["vllm", "trtllm"])
 def test_slurm(engine, tmp_path):
     words = SHORT if engine == "vllm" else ("parallel-one-hits", "--out", "run")
@@ -40,7 +40,7 @@ def test_slurm(engine, tmp_path):
         assert "launch task StepId=1.0" in (tmp_path / "slurmd.log").read_text()
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 def test_ray(tmp_path):
     launcher = python_with(MAIN), SCRIPTS / "on_ray.py", "cpu", *SHORT
     process = run(python_with(MAIN), PROGRAMS / "in_ray.py", *launcher, cwd=tmp_path)
@@ -49,7 +49,7 @@ def test_ray(tmp_path):
     assert "Actor" in (tmp_path / "run/overlay/vllm.log").read_text()
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 def test_two_hosts(tmp_path):
     stress = python_with(MAIN), "-m", "rankstep", "stress", "--cpu-workers", *SHORT
     summary_of(

@@ -52,9 +52,9 @@ def wheel(repository, tmp_path_factory):
     return wheel
 
 
-@pytest.fixture
-def plain_install(wheel, tmp_path):
-    python = new_python(tmp_path / "env")
+@pytest.fixture(scope="module")
+def plain_install(wheel, tmp_path_factory):
+    python = new_python(tmp_path_factory.mktemp("plain"))
     pip(python, "install", *OFFLINE, wheel)
     return python
 
@@ -98,14 +98,17 @@ def test_install_hooks_every_start_and_uninstall_leaves_nothing(way, wheel, repo
 
 
 @pytest.mark.parametrize("damage", ["raise RuntimeError", "def broken(:", None])
-def test_damaged_install_does_not_disturb_other_programs(plain_install, damage):
-    [boot] = plain_install.parent.parent.glob("lib/*/site-packages/rankstep/boot.py")
+def test_damaged_install_does_not_disturb_other_programs(plain_install, damage, tmp_path):
+    copy = shutil.copytree(plain_install.parent.parent, tmp_path / "env", symlinks=True)
+    python = copy / "bin" / "python"
+    assert succeed(python, "-c", HOOKED).stdout == "1\n"
+    [boot] = copy.glob("lib/*/site-packages/rankstep/boot.py")
     if damage:
         boot.write_text(damage)
     else:
         shutil.rmtree(boot.parent)
-    process = succeed(plain_install, "-c", "print('fine')", RANKSTEP="strict")
-    assert (process.stdout, process.stderr) == ("fine\n", "")
+    process = succeed(python, "-c", HOOKED, RANKSTEP="strict")
+    assert (process.stdout, process.stderr) == ("0\n", "")
 
 
 def test_misspelt_mode_does_not_disturb_other_programs(plain_install):
@@ -128,22 +131,22 @@ def test_stress_without_vllm(plain_install, tmp_path):
     assert_one_line_refusal(process, "vLLM is not installed", " vllm`")
 
 
-@pytest.mark.parametrize(("plugins", "trigger"), [("rankstep", "vLLM plugin"), ("other", None)])
-def test_doctor_sees_that_a_target_install_has_no_hook(wheel, tmp_path, plugins, trigger):
+def test_doctor_sees_that_a_target_install_has_no_hook(wheel, tmp_path):
     python = new_python(tmp_path / "env")
     pip(python, "install", *OFFLINE, "--target", tmp_path / "target", wheel)
     path = f"{tmp_path / 'target'}:{vllm_folder(MAIN).parent}"
-    doctor = run(
-        python, "-m", "rankstep", "doctor", "--json", PYTHONPATH=path, VLLM_PLUGINS=plugins
-    )
-    assert json.loads(doctor.stdout)["trigger"] == trigger
-    assert doctor.returncode == (0 if trigger else 1)
+    for plugins, trigger, status in (("rankstep", "vLLM plugin", 0), ("other", None, 1)):
+        command = python, "-m", "rankstep", "doctor", "--json"
+        doctor = run(*command, PYTHONPATH=path, VLLM_PLUGINS=plugins)
+        assert (json.loads(doctor.stdout)["trigger"], doctor.returncode) == (trigger, status)
 
 
 def test_installed_wheel_applies_and_reverts_its_patches(plain_install, tmp_path):
     command = plain_install.with_name("rankstep"), "patches"
     listing = json.loads(succeed(*command, "list", "--json").stdout)
-    assert all(str(tmp_path) in patch["path"] for patch in listing[f"vllm/{MAIN}"])
+    assert all(
+        str(plain_install.parent.parent) in patch["path"] for patch in listing[f"vllm/{MAIN}"]
+    )
     succeed("cp", "-rs", vllm_folder(MAIN), tmp_path / "vllm")
     assert f"Applied vllm/{MAIN}" in succeed(*command, "apply", tmp_path).stdout
     assert not (tmp_path / "vllm/v1/engine/core.py").is_symlink()

@@ -14,6 +14,7 @@ from support import (
     MAIN,
     NEWEST,
     assert_one_line_refusal,
+    in_process,
     python_with,
     rankstep,
     run,
@@ -37,7 +38,7 @@ sys.exit(main())
 
 
 def patches(*words):
-    return rankstep("patches", *words, **NO_GIT_SETTINGS)
+    return in_process("patches", *words, **NO_GIT_SETTINGS)
 
 
 def git(folder, *words):

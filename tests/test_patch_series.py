@@ -111,7 +111,7 @@ def test_doctor_knows_a_patched_tree_and_adds_what_is_missing(patched_newest):
     assert statuses["one-by-one"] == "cured"
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 def test_patched_tree_holds_without_the_overlay(patched_newest, tmp_path):
     series, tree = patched_newest
     words = "stress", *patch_matrix.claims(series), "hammer", "--json", "--out", tmp_path

@@ -28,6 +28,7 @@ def doctor(folder, **variables):
     return process.returncode, {hazard["id"]: hazard for hazard in report["hazards"]}, report
 
 
+@pytest.mark.engine
 def test_doctor_names_a_rival_and_what_to_do(tmp_path):
     process = rankstep("doctor", PYTHONPATH=install(tmp_path, theirs="rival"), RANKSTEP="strict")
     rows = {words[0]: words[1:] for line in process.stdout.splitlines() if (words := line.split())}
@@ -38,6 +39,7 @@ def test_doctor_names_a_rival_and_what_to_do(tmp_path):
     assert f"replaced by other_project ({tmp_path}/other_project.py); {ADVICE}" in process.stdout
 
 
+@pytest.mark.engine
 def test_doctor_calls_it_cured_once_the_rival_is_overruled(tmp_path):
     status, _, report = doctor(install(tmp_path, theirs="rival"), RANKSTEP_OVERRULE="other_project")
     assert status == 0
@@ -49,6 +51,7 @@ def test_doctor_passes_over_a_plugin_that_the_job_would_not_load(tmp_path):
     assert (status, report["plugins"]["names"]) == (0, [])
 
 
+@pytest.mark.engine
 def test_doctor_doubts_a_subclass_that_a_platform_may_choose(tmp_path):
     status, hazards, _ = doctor(install(tmp_path, "platform", theirs="platform"))
     assert (status, hazards["pause-rpc"]["status"]) == (3, "unknown")
@@ -56,6 +59,7 @@ def test_doctor_doubts_a_subclass_that_a_platform_may_choose(tmp_path):
     assert hazards["stale-reply"]["status"] == "cured"
 
 
+@pytest.mark.engine
 def test_doctor_is_inconclusive_if_a_plugin_cannot_be_loaded(tmp_path):
     (install(tmp_path, theirs="rival") / "other_project.py").write_text("import no_such_driver")
     status, hazards, _ = doctor(tmp_path)
@@ -81,7 +85,7 @@ def stress(folder, *arguments, **variables):
     return process, json.loads((out / "run.json").read_text())["results"]
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 def test_stress_hangs_as_the_job_would_and_says_what_was_left_out(tmp_path):
     process, [result] = stress(tmp_path, "pause-rpc")
     assert (process.returncode, result["verdict"]) == (1, "hang")
@@ -92,7 +96,7 @@ def test_stress_hangs_as_the_job_would_and_says_what_was_left_out(tmp_path):
     assert "Result: overlay fails pause-rpc; the overlay ran WITHOUT " in process.stdout
 
 
-@pytest.mark.cluster
+@pytest.mark.engine
 def test_stress_holds_once_the_rival_is_overruled(tmp_path):
     variables = {"RANKSTEP_OVERRULE": "other_project", "RANKSTEP": "strict"}
     process, results = stress(tmp_path, "pause-rpc", "back-to-back", **variables)

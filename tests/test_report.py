@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from rankstep.stress.bound import hang_rate_bound
-from support import CHECKOUT, assert_one_line_refusal, rankstep
+from support import CHECKOUT, assert_one_line_refusal, in_process
 
 MARKUP = '</li><script>alert("x")</script>\x00<img src=x>'
 
@@ -19,7 +19,7 @@ def folder(tmp_path):
 
 
 def report(folder):
-    process = rankstep("report", folder)
+    process = in_process("report", folder)
     assert process.returncode == 0, process.stderr
     tags, texts, parser = [], [], HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
@@ -129,7 +129,7 @@ def test_damaged_history_is_shown_up_to_the_damage(folder):
 def test_no_run_gets_one_line(content, words, tmp_path):
     if content:
         (tmp_path / "run.json").write_text(content)
-    assert_one_line_refusal(rankstep("report", tmp_path), words)
+    assert_one_line_refusal(in_process("report", tmp_path), words)
 
 
 def test_bound_is_the_rule_of_three_for_many_cycles():

@@ -10,9 +10,9 @@ import pytest
 from rankstep.stress.checker import check_history
 from rankstep.stress.trtllm.scenarios import SCENARIOS
 from rankstep.stress.trtllm.standin.package import write_package
-from support import CHECKOUT, assert_one_line_refusal, rankstep
+from support import CHECKOUT, assert_one_line_refusal, in_process, rankstep
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.engine
 REPORTED = ("warmup-race", "parallel-one-hits", "parallel-communicates")
 NOT_PASSING = {
     "missing-batch": "named error",
@@ -135,5 +135,5 @@ def test_engine_that_cannot_start_is_bad_usage(engine, tmp_path):
     ],
 )
 def test_bad_usage_gets_one_line(arguments, words, tmp_path):
-    process = rankstep("stress", "--target", "trtllm", *arguments, cwd=tmp_path)
+    process = in_process("stress", "--target", "trtllm", *arguments, cwd=tmp_path)
     assert_one_line_refusal(process, words)
