@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from rankstep.cli.main import main
-from rankstep.stress.install_hints import install_command
+from rankstep.install_hints import install_command
 from support import CHECKOUT
 
 

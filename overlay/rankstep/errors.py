@@ -4,6 +4,8 @@ from enum import IntEnum
 
 
 class ExitStatus(IntEnum):
+    """The exit statuses of every command."""
+
     HOLDS = 0
     FAILS = 1
     BAD_USAGE = 2

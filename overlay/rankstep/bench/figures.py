@@ -17,6 +17,8 @@ FORMAT = 1
 
 
 class Measure(NamedTuple):
+    """How one kind of sample is shown."""
+
     title: str
     unit: str = "ms"
 
@@ -41,6 +43,8 @@ MEASURES = {
 
 @dataclass(frozen=True)
 class Figure:
+    """The summary of one measure on one arm."""
+
     name: str
     arm: str
     unit: str

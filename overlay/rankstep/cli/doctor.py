@@ -10,10 +10,10 @@ from dataclasses import asdict
 from typing import Any
 
 from rankstep import __version__, registry
-from rankstep.cli.install_hints import install_command
 from rankstep.errors import ExitStatus
 from rankstep.exposure import NO_HOOK, Examination, Status, find_package
 from rankstep.hazards import hazards_of
+from rankstep.install_hints import install_command
 from rankstep.patching.engine import all_fixes, load_engine
 from rankstep.patching.fix import Need
 from rankstep.patching.settings import Settings, read_record_folder, read_settings

@@ -24,6 +24,8 @@ _COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors take one line."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 

@@ -7,10 +7,10 @@ import json
 from collections.abc import Mapping
 
 from rankstep.errors import ExitStatus, UsageError
+from rankstep.install_hints import require
 from rankstep.patching.engine import all_fixes
 from rankstep.patching.settings import Mode, read_settings
 from rankstep.stress.harness import add_shared_flags, load_harness, make_target
-from rankstep.stress.install_hints import require
 from rankstep.stress.options import OVERLAY, STOCK, Options
 from rankstep.stress.values import duration, integer
 

@@ -19,6 +19,8 @@ _TUNER_PLACES = {"start": "warm-up", "tuned": "end of warm-up", "left": "next st
 
 @dataclass
 class Span:
+    """A stretch of time on one lane of a timeline."""
+
     lane: str
     name: str
     start: float
@@ -29,6 +31,8 @@ class Span:
 
 
 class PauseTimes:
+    """A histogram of the times that pauses took."""
+
     def __init__(self) -> None:
         self.bins: Counter[int] = Counter()
 
@@ -49,6 +53,8 @@ class PauseTimes:
 
 
 class Digest:
+    """What a report shows of one history."""
+
     def __init__(self, path: Path, on_span: Callable[[Span, float], None]) -> None:
         self.pauses = PauseTimes()
         self.lanes: dict[str, deque[Span]] = {CALLS: deque(maxlen=_SPANS_KEPT)}

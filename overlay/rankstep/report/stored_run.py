@@ -27,6 +27,8 @@ _ENDINGS: dict[int | None, str] = {
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run folder, as far as it was written."""
+
     path: Path
     summary: dict[str, Any]
     results: list[dict[str, Any]]

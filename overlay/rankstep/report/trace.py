@@ -11,6 +11,8 @@ from rankstep.report.digest import Span
 
 
 class Trace:
+    """An open trace file."""
+
     def __init__(self, file: TextIO) -> None:
         self._file, self._separator = file, ""
         self._processes, self._ids = itertools.count(1), itertools.count()

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rankstep import registry
 from rankstep.errors import UsageError
-from rankstep.stress.install_hints import require
+from rankstep.install_hints import require
 from rankstep.stress.options import DEFAULT_ENGINE, Options
 from rankstep.stress.target import Target
 from rankstep.stress.values import MAX_SIZE, duration, integer

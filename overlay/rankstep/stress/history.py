@@ -22,6 +22,8 @@ Event = dict[str, Any]
 
 
 class Writer:
+    """One process's handle for appending to a history."""
+
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
 

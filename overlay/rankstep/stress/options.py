@@ -20,6 +20,8 @@ DEFAULT_SHRINK_TRIALS = 16
 
 @dataclass(frozen=True)
 class Options:
+    """A run's settings. They are stored in `run.json`."""
+
     scenarios: tuple[str, ...]
     arms: tuple[str, ...]
     dp: int = 2

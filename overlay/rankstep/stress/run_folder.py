@@ -22,6 +22,8 @@ FORMAT = 1
 
 
 class RunFolder:
+    """The folder of the run that is under way."""
+
     def __init__(self, path: Path | None, options: Options, tested: str, evidence: str) -> None:
         self.options, self.tested, self.evidence = options, tested, evidence
         self.results: list[Result] = []

@@ -12,6 +12,8 @@ from rankstep.stress.options import FAST_PAUSE, OVERLAY, STOCK
 
 
 class Verdict(str, Enum):
+    """How a scenario ended."""
+
     HOLDS = "holds"
     HANG = "hang"
     VIOLATION = "violation"
@@ -24,6 +26,8 @@ class Verdict(str, Enum):
 
 @dataclass(frozen=True)
 class Result:
+    """What one scenario showed on one arm. Its fields are stored in `run.json`."""
+
     scenario: str
     arm: str
     verdict: Verdict

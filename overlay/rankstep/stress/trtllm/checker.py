@@ -19,6 +19,8 @@ from rankstep.stress.verdict import Result, Verdict
 
 
 class TunerChecker:
+    """The judge of one history of warm-ups."""
+
     def __init__(self, begin: Event) -> None:
         self.begin, self.cycles = begin, 0
         self.ending: Event = {}

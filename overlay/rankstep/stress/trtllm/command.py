@@ -9,6 +9,7 @@ from pathlib import Path
 from rankstep import boot
 from rankstep.errors import UsageError
 from rankstep.exposure import find_package
+from rankstep.install_hints import NO_HOOK, install_command, require
 from rankstep.stress.harness import (
     Command,
     Harness,
@@ -17,7 +18,6 @@ from rankstep.stress.harness import (
     require_harness,
     split_words,
 )
-from rankstep.stress.install_hints import NO_HOOK, install_command, require
 from rankstep.stress.options import OVERLAY, Options
 from rankstep.stress.target import Target
 from rankstep.stress.trtllm.controls import CONTROLS

@@ -17,6 +17,8 @@ from rankstep.stress.trtllm.grid import Grid, Mapping
 
 
 class MPIDist:
+    """The collectives over MPI."""
+
     def __init__(self, grid: Grid, mapping: Mapping, channels: int) -> None:
         from mpi4py import MPI
 
@@ -52,6 +54,8 @@ class MPIDist:
 
 
 class TorchDist:
+    """The collectives over torch.distributed, as under Ray."""
+
     def __init__(self, grid: Grid, mapping: Mapping, channels: int) -> None:
         everyone = [Mapping(grid, rank) for rank in range(grid.size)]
 

@@ -16,6 +16,8 @@ MAX_TP = 4
 
 @dataclass(frozen=True)
 class Grid:
+    """A launcher, and the size of each kind of parallelism."""
+
     launcher: str = "mpirun"
     tp: int = 2
     pp: int = 1

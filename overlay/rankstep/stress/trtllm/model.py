@@ -22,6 +22,8 @@ _ACTIVATION_TAG = 1
 
 
 class _Runner:
+    """A tunable runner whose tactics cost what the script says."""
+
     def __init__(self, op: Op, model: Model) -> None:
         self.op, self._model = op, model
         self._weights = torch.eye(_HIDDEN)
@@ -50,6 +52,8 @@ class _Runner:
 
 
 class Model:
+    """One rank's ops in one warm-up."""
+
     def __init__(
         self, autotuner: ModuleType, dist: Any, mapping: Mapping, history: Writer, warm_up: WarmUp
     ) -> None:

@@ -39,6 +39,8 @@ _CACHE_VARIABLE = "TLLM_AUTOTUNER_CACHE_PATH"
 
 
 class TunerRank:
+    """The program of one rank's process."""
+
     def __init__(self, brief: dict[str, Any], rank: int | None) -> None:
         self._scratch, self._grid = Path(brief["scratch"]), Grid(**brief["grid"])
         rank = self._join(rank)

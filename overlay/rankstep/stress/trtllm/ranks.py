@@ -43,6 +43,8 @@ _FIXED = {
 
 
 class Ranks:
+    """The processes of all ranks."""
+
     def __init__(
         self,
         folder: Path,

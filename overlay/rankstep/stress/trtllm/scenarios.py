@@ -17,6 +17,8 @@ Cycle = Callable[[random.Random], list[WarmUp]]
 
 @dataclass(frozen=True)
 class TunerScenario:
+    """A series of warm-ups, and the ending that it should have."""
+
     name: str
     summary: str
     cycle: Cycle

@@ -18,6 +18,8 @@ _Value = TypeVar("_Value")
 
 @dataclass(frozen=True)
 class Op:
+    """One tunable op, and how the ranks differ in it."""
+
     name: str
     strategy: str
     tokens: tuple[int, ...] = (TOKENS,)
@@ -52,6 +54,8 @@ class Op:
 
 @dataclass(frozen=True)
 class WarmUp:
+    """The script of one warm-up."""
+
     ops: tuple[Op, ...]
     has_batch: tuple[bool, ...] = (True,)
     uses_cache_file: bool = False

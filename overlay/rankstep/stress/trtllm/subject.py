@@ -22,6 +22,8 @@ _HARNESS = "rankstep's runners, model and warm-up"
 
 @dataclass(frozen=True)
 class Subject:
+    """The autotuner under test."""
+
     label: str
     evidence: str
     era: str

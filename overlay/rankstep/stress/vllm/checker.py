@@ -20,6 +20,8 @@ _FORWARDS = ("forward", "dummy")
 
 @dataclass
 class _Request:
+    """A request that has not finished."""
+
     event: Event
     oldest_weights: int
     met_pause: bool
@@ -27,6 +29,8 @@ class _Request:
 
 
 class Checker:
+    """The judge of one history of vLLM."""
+
     def __init__(self) -> None:
         self.begin: Event = {}
         self.cycles = 0

@@ -11,9 +11,9 @@ from pathlib import Path
 from rankstep.engines.vllm.exposure import find_trigger, outside_installed, stock_statuses
 from rankstep.errors import UsageError
 from rankstep.exposure import Status, find_package
+from rankstep.install_hints import NO_HOOK, install_command
 from rankstep.stress.arms import RECORDS
 from rankstep.stress.harness import Command, Harness, known_names, refuse_options, require_harness
-from rankstep.stress.install_hints import NO_HOOK, install_command
 from rankstep.stress.options import DEFAULT_SHRINK_TRIALS, FAST_PAUSE, OVERLAY, STOCK, Options
 from rankstep.stress.target import Target
 from rankstep.stress.values import MAX_SIZE, integer

@@ -19,6 +19,8 @@ from rankstep.patching.wrapping import apply_fix
 
 @dataclass(frozen=True)
 class Control:
+    """An incomplete fix, which a run can take as its arm."""
+
     summary: str
     fixes: tuple[Fix, ...]
 
@@ -45,6 +47,8 @@ def _announce_on_add_only(add_request: Method) -> Method:
 
 
 class _MuteSocket:
+    """A socket that drops what it is given."""
+
     async def send(self, message: bytes) -> None:
         pass
 

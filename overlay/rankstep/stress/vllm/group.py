@@ -25,6 +25,8 @@ _IDS = itertools.count(1)
 
 
 class Group:
+    """All ranks of one deployment, as its callers see them."""
+
     def __init__(
         self,
         servers: Sequence[Server],

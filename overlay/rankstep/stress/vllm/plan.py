@@ -30,6 +30,8 @@ _ARGUMENTS = {
 
 
 class Step(NamedTuple):
+    """One call or wait of a plan."""
+
     verb: str
     argument: str = ""
 

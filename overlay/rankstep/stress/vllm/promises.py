@@ -9,6 +9,8 @@ RESUMES = ("resume_generation", "wake_up", "checkpoint_restore")
 
 
 class Promises:
+    """What the callers may expect at this point of a history."""
+
     def __init__(self) -> None:
         self.open_calls: dict[int, Event] = {}
         self.may_be_paused = False

@@ -8,6 +8,8 @@ from rankstep.stress.vllm import model
 
 
 class Weights:
+    """The versions from which a token may come."""
+
     def __init__(self) -> None:
         # The place in that order of the newest version whose update has returned.
         self.confirmed = 0

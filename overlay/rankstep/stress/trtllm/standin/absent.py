@@ -38,6 +38,8 @@ INERT = _Inert()
 
 
 class _InertModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """An importer that answers with modules that do nothing."""
+
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
         if name.partition(".")[0] not in ("tensorrt_llm", "cuda"):
             return None

@@ -18,6 +18,8 @@ _INERT_CALLS = ("CUDAGraph", "current_stream", "graph", "stream", "synchronize",
 
 
 class _CudaEvent:
+    """A moment on the simulated clock."""
+
     def __init__(self, enable_timing: bool = False) -> None:
         self._at = 0
 

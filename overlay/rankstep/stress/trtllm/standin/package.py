@@ -27,6 +27,8 @@ def __getattr__(name):
 
 
 class _OneEra(ast.NodeTransformer):
+    """An edit that keeps only the branches of one era."""
+
     def __init__(self, era: str) -> None:
         self._era = eras.ERAS.index(era)
 

@@ -13,6 +13,8 @@ from rankstep.stress.vllm.cpu.environment import BLOCK_SIZE
 
 @dataclass
 class _Sequence:
+    """One request's tokens and cache blocks."""
+
     tokens: list[int]
     blocks: list[int]
     computed: int

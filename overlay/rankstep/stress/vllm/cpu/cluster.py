@@ -26,6 +26,8 @@ from rankstep.stress.vllm.layout import Layout
 
 
 class Cluster:
+    """The processes of one arm's CPU cluster."""
+
     def __init__(self, folder: Path, arm: str, options: Options, layout: Layout) -> None:
         self.log = folder / "vllm.log"
         self._log_start = 0

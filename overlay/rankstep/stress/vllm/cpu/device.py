@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 
 class DeviceQueue:
+    """A thread that takes the place of a GPU's stream."""
+
     def __init__(self) -> None:
         # How long each piece of work waits for its turn. At 0 the worker does not use the queue.
         self.lag = 0.0

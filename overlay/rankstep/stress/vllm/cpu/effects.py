@@ -11,6 +11,8 @@ from rankstep.stress.vllm.cpu.hooks import ScenarioHooks
 
 
 class EffectHooks(ScenarioHooks):
+    """The worker calls of the differential check."""
+
     _workers_of_rank: int
     _loras: frozenset[int] = frozenset()
 

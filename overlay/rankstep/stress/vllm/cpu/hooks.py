@@ -12,6 +12,8 @@ from rankstep.stress.vllm.cpu.moe import ExpertShard
 
 
 class ScenarioHooks:
+    """The worker calls of the scenarios."""
+
     _dp_rank: int
     # Among its rank's workers.
     _worker_number: int

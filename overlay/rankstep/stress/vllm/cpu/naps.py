@@ -17,6 +17,8 @@ _ONE_SPIN_SECONDS = 0.00015
 
 
 class _Spinner(threading.local):
+    """The lengthening naps of one thread that spins."""
+
     computed = 0.0
     nap = _SHORTEST_SECONDS
 

@@ -10,6 +10,8 @@ from rankstep.stress.processes.variables import RAY_DEVICE
 
 
 class HarnessPlatform(Platform):  # type: ignore[misc]
+    """The platform plugin of the CPU cluster."""
+
     _enum = PlatformEnum.OOT
     device_name = "cpu"
     device_type = "cpu"

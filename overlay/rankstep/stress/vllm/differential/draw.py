@@ -30,6 +30,8 @@ def draw_plan(rng: random.Random, dp: int, *, shut_down: bool = False) -> str:
 
 
 class _Caller:
+    """What a caller knows of the group, and so may do next."""
+
     def __init__(self, rng: random.Random, dp: int) -> None:
         self.words: list[str] = []
         self._rng, self._dp = rng, dp

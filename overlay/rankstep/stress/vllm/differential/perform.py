@@ -45,6 +45,8 @@ async def perform(group: Group, plan: str) -> Event:
 
 
 class _Performance:
+    """One plan while it is carried out."""
+
     def __init__(self, group: Group) -> None:
         self._group = group
         self._latch = new_latch()

@@ -25,6 +25,8 @@ _MARKS = re.compile(r"(.*?)(\??)(&?)")
 
 
 class MarkedStep(NamedTuple):
+    """A step, and whether it is awaited and its answer compared."""
+
     verb: str
     argument: str
     # False after `?`: on stock, too, the answer depends on timing.

@@ -14,12 +14,16 @@ from rankstep.stress.vllm.real.prompts import Prompt
 
 @dataclass(frozen=True)
 class Access:
+    """The credentials for a server."""
+
     api_key: str = field(default="", repr=False)
     tls: ssl.SSLContext | bool = True
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The prompts and the update that a server is sent."""
+
     megabytes: float
     # The user's own method and its arguments, in the place of rankstep's all-reduce.
     rpc: Sequence[str] = ()

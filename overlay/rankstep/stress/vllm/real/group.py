@@ -22,6 +22,8 @@ _CAUSES = ("is paused", "context length", "model length", "out of vocabulary", "
 
 
 class RealGroup(Group):
+    """A group whose workers are the user's."""
+
     def __init__(
         self,
         servers: Sequence[HttpServer],

@@ -21,11 +21,13 @@ _SECONDS = 120
 
 
 class _ServerFault(UsageError):
-    pass
+    """An error of the server, not of the command line."""
 
 
 @dataclass(frozen=True)
 class Deployment:
+    """What the servers said about themselves."""
+
     layout: Layout
     version: str
     # Empty where the workers have no rankstep.

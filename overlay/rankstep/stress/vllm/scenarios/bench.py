@@ -24,6 +24,8 @@ _REST_SECONDS = 0.1
 
 
 class _Stopwatch:
+    """The times of one arm's cycles."""
+
     def __init__(self) -> None:
         self._cycles = 0
         self._forward_seconds = 0.0

@@ -16,6 +16,8 @@ MAX_BACKLOG = 24
 
 @dataclass(frozen=True)
 class _Arrival:
+    """One request of a burst."""
+
     delay: float
     rank: int | None
     topic: int

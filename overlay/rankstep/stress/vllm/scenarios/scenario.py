@@ -19,6 +19,8 @@ Cycle = Callable[[Group, random.Random], Awaitable[None]]
 
 @dataclass(frozen=True)
 class Scenario:
+    """A cycle of calls, with what it needs and the races that it must reach."""
+
     name: str
     summary: str
     # Each must be reached at least once, or a clean run is inconclusive.

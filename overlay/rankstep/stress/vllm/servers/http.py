@@ -17,12 +17,16 @@ _LONGEST_ERROR = 2000
 
 
 class HttpError(Exception):
+    """An answer with an error status."""
+
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
 
 
 class HttpServer:
+    """A front end that is reached over HTTP."""
+
     def __init__(
         self, url: str, ranks: range, api_key: str = "", tls: ssl.SSLContext | bool = True
     ) -> None:

@@ -9,6 +9,8 @@ from rankstep.stress.vllm.servers.server import Chunk
 
 
 class InProcessServer:
+    """A front end in the scenario's own process."""
+
     def __init__(self, llm: Any, ranks: range) -> None:
         self.llm = llm
         self.ranks = ranks

@@ -10,6 +10,8 @@ Chunk = tuple[list[int], str | None]
 
 
 class Server(Protocol):
+    """A front end, however it is reached."""
+
     ranks: range
 
     async def pause(self, mode: str, clear_cache: bool) -> None: ...
