@@ -123,7 +123,7 @@ def test_life_of_an_attached_server(tmp_path):
         assert ("take-turns" in active, "roll-call" in active) == (True, False)
         assert "Result: overlay holds; the server is resumed" in process.stdout
 
-        prompts.write_text(json.dumps(" ".join([SECRET_PROMPT] * 100)))
+        prompts.write_text(json.dumps(" ".join([SECRET_PROMPT] * 1000)))
         process = rankstep(*attach, *words[1:], "--out", tmp_path / "long")
         assert (process.returncode, "status 400" in process.stdout) == (1, True)
 
