@@ -18,7 +18,8 @@ def main() -> None:
     os.environ.setdefault("RAY_ADDRESS", "auto")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if options.engine == "vllm":
-        backend = ["--data-parallel-backend=ray", f"--data-parallel-size-local={options.gpus}"]
+        local = f"--data-parallel-size-local={options.ranks_per_node}"
+        backend = ["--data-parallel-backend=ray", local]
         command = stress_command(options, [], backend)
     elif options.model:
         command = stress_command(options, [], ["orchestrator_type=ray"])

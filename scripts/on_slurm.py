@@ -29,14 +29,18 @@ def placement(options: argparse.Namespace) -> list[str]:
         srun += [f"--container-image={options.image}", f"--container-mounts={mounts}"]
         srun += [f"--container-workdir={os.getcwd()}"]
     if options.engine == "trtllm":
-        ranks = [f"--nodes={options.nodes}", f"--ntasks-per-node={options.gpus}", "--mpi=pmix"]
+        ranks = [
+            f"--nodes={options.nodes}",
+            f"--ntasks-per-node={options.ranks_per_node}",
+            "--mpi=pmix",
+        ]
         launcher = shlex.join([*srun, *ranks, "trtllm-llmapi-launch"])
         # Without a model the harness starts its own ranks, on this node.
         return [f"--node={launcher}"] * bool(options.model)
     one_node = [*srun, "--nodes=1", "--ntasks=1"]
     nodes = [shlex.join([*one_node, f"--relative={node}"]) for node in range(options.nodes)]
     address = options.address or os.environ.get("SLURMD_NODENAME", "FIRST_NODE")
-    return [*(f"--node={node}" for node in nodes), f"--address={address}"]
+    return [*(f"--node={node}" for node in nodes), *[f"--address={address}"] * (options.nodes > 1)]
 
 
 def main() -> None:
