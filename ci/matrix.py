@@ -12,13 +12,27 @@ from pathlib import Path
 
 from hazard_table import CHECKOUT, PAGE, RESULTS, page_with_table, read_results
 from rankstep.engines.vllm.hazards import HAZARDS
+from rankstep.stress.target import Feature
+from rankstep.stress.vllm.scenarios import SCENARIOS
 from releases import last_of_each_minor
 
 _ARMS = {"overlay": ["--all"], "stock": [hazard.id for hazard in HAZARDS]}
+_OF_RUNNER = [name for name, each in SCENARIOS.items() if Feature.MODEL_RUNNER in each.needs]
 
 
 def run_arm(python: str, arm: str, only: str | None, out: Path) -> dict[str, str]:
-    arguments = ["--stock"] * (arm == "stock") + ([only] if only else _ARMS[arm])
+    """The light worker takes all that it can."""
+    light = [word for word in ([only] if only else _ARMS[arm]) if word not in _OF_RUNNER]
+    real = [name for name in _OF_RUNNER if only in (None, name)]
+    verdicts = {}
+    for worker, words in (("light", light), ("real", real)):
+        if words:
+            flags = ["--worker", worker, *["--stock"] * (arm == "stock")]
+            verdicts |= _stress(python, [*words, *flags], out / worker)
+    return verdicts
+
+
+def _stress(python: str, arguments: list[str], out: Path) -> dict[str, str]:
     command = [CHECKOUT / "scripts" / "offline", python, "-m", "rankstep", "stress", *arguments]
     status = subprocess.run([*map(str, command), "--out", str(out)], check=False).returncode
     if status not in (0, 1, 3):

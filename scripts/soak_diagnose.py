@@ -30,7 +30,7 @@ def main() -> int:
     parser.add_argument("--stop-every", type=int, default=40, help="seconds, on average")
     options = parser.parse_args()
     stress = [sys.executable, "-m", "rankstep", "stress", "--cpu-workers", "--out", options.out]
-    stress += ["--rpc", f"meet_peers_slowly {options.update_seconds}"]
+    stress += ["hammer", "--rpc", f"meet_peers_slowly {options.update_seconds}"]
     history, rng = options.out / "overlay/hammer/history.jsonl", random.Random(0)
     states: Counter[str] = Counter()
     with subprocess.Popen([*stress, "--duration", str(options.seconds)]) as job:

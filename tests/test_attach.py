@@ -196,7 +196,7 @@ def test_unfit_server_gets_no_load(config, words, tmp_path):
         (["--url", "http://me:pw@127.0.0.1:1"], "must not hold a password"),
         (["--url", "127.0.0.1:1", "--compare"], "does not go with --url"),
         (["--url", "127.0.0.1:1", "--api-key", "a\nb"], "cannot go into a header"),
-        (["pause-rpc", "--model", "x"], "needs the CPU cluster"),
+        (["pause-rpc", "--url", "127.0.0.1:1"], "pause-rpc needs gates"),
         (["--model", "x", "--prompts", "/nowhere"], "cannot be read"),
         (["--model", "x", "--node", "a", "--node", "b"], "need --address"),
         (["--model", "x", "--", "--port", "1"], "leave --port out"),

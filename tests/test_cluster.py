@@ -33,7 +33,7 @@ def waits_of(result):
 def test_overlay_holds_in_every_scenario(release, tmp_path):
     results = stress(tmp_path, "--all", release=release, status=0, RANKSTEP="strict")
     unfit = {MAIN: {"independent-update", "frozen-store"}, NEWEST: {"idle-node-death"}}
-    unfit = unfit.get(release, set())
+    unfit = unfit.get(release, set()) | {"dummy-spoils-cache"}
     assert {scenario for _, scenario in results} == set(SCENARIOS) - unfit
     assert results["overlay", "hammer"]["tokens_checked"] > 0
     events = read_events(tmp_path / "overlay/hammer/history.jsonl")
@@ -53,6 +53,25 @@ def test_stock_fails_and_the_overlay_holds(tmp_path):
         assert "in execute_dummy_batch" in (tmp_path / f"stock/{scenario}/stacks.txt").read_text()
         assert "announce" in results["overlay", scenario]["fixes"]
     assert "a token before it was lost" in results["stock", "kept-request-stalls"]["findings"][-1]
+
+
+def test_dummy_batch_changes_tokens_of_vllms_own_runner_until_it_is_padded(tmp_path):
+    words = ("dummy-spoils-cache", "pause-rpc", "--worker", "real", "--compare", "--cycles", 1)
+    results = stress(tmp_path, *words, release=OLDEST, status=0)
+    assert [r["verdict"] for r in results.values()] == ["violation", "hang", "holds", "holds"]
+    assert results["overlay", "dummy-spoils-cache"]["tokens_checked"] == 96 + 1 + 32 + 2 * 8
+    # These come after updates, so they show that other weights were loaded.
+    assert results["overlay", "pause-rpc"]["tokens_checked"] > 16
+
+
+def test_prove_gives_one_report(tmp_path):
+    words = ("--duration", "2s", "--forward-ms", 1, "--out", tmp_path)
+    process = rankstep("prove", *words, release=NEWEST)
+    assert process.returncode == 0, process.stderr
+    assert process.stderr.startswith("Estimated time: ")
+    page = (tmp_path / "report.html").read_text()
+    for part in ("unpaused-rpc", "differential", "hammer", "Pause under load"):
+        assert part in page
 
 
 def test_overlay_does_what_stock_does(tmp_path):

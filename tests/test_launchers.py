@@ -1,15 +1,17 @@
 """The launchers under a real Slurm and a real Ray, and a run over two hosts, with CPU workers."""
 
+import itertools
 import json
 import shlex
 
 import pytest
 
 from rankstep.recorder.record_file import read_record
+from rankstep.stress.vllm.cpu.environment import write_model
 from support import CHECKOUT, ENVIRONMENTS, MAIN, python_with, run
 
 PROGRAMS, SCRIPTS = CHECKOUT / "tests" / "programs", CHECKOUT / "scripts"
-SHORT = ("--cycles", 10, "--update-mb", 1, "--out", "run")
+SHORT = ("hammer", "--cycles", 10, "--update-mb", 1, "--out", "run")
 
 
 def summary_of(process, folder):
@@ -50,14 +52,20 @@ def test_ray(tmp_path):
 
 
 @pytest.mark.engine
-def test_two_hosts(tmp_path):
-    stress = python_with(MAIN), "-m", "rankstep", "stress", "--cpu-workers", *SHORT
-    summary_of(
-        run("unshare", "--net", PROGRAMS / "on_two_hosts.sh", *stress, cwd=tmp_path), tmp_path
-    )
-    assert_both_ranks_ran_the_overlay(tmp_path)
+def test_hazards_are_forced_on_a_model_over_two_hosts(tmp_path):
+    write_model(tmp_path / "a model", 2, real=True)
+    stress = python_with(MAIN), "-m", "rankstep", "stress", "pause-rpc", "rpc-order", "--compare"
+    words = "--model", "a model", "--worker", "real", "--cycles", 1, "--update-mb", 4
+    two_hosts = PROGRAMS / "on_two_hosts.sh", ENVIRONMENTS / "debian"
+    process = run("unshare", "--net", *two_hosts, *stress, *words, "--out", "run", cwd=tmp_path)
+    assert process.returncode == 0, process.stderr
+    results = json.loads((tmp_path / "run/run.json").read_text())["results"]
+    assert [r["verdict"] for r in results] == ["hang", "violation", "holds", "holds"]
+    assert results[0]["diagnosed"] == "pause-rpc"
+    assert all(r["tokens_checked"] > 0 for r in results[2:])
     [wire] = json.loads((tmp_path / "wire.json").read_text())
     assert wire["stats64"]["rx"]["bytes"] > 10 * 2**20
+    assert set((tmp_path / "left-behind").read_text().split()) <= {"bash", "sshd", "sh", "cat"}
 
 
 def dry_run(script, *arguments, **variables):
@@ -79,3 +87,27 @@ def test_presets_and_a_model_name_stay_what_they_are():
     assert stress[-2].endswith("--ntasks-per-node=4 --mpi=pmix trtllm-llmapi-launch")
     [stress] = dry_run("on_ray.py", "gb300", "--engine", "trtllm", "--model", model)
     assert stress[-1] == "orchestrator_type=ray"
+
+
+@pytest.mark.parametrize(
+    ("words", "sizes"),
+    [
+        (("--dp", 4), {"--dp": "4"}),
+        (("--tp", 2), {"--dp": "8", "--tp": "2"}),
+        (("--tp=2", "--pp", 2), {"--dp": "4", "--tp": "2", "--pp": "2"}),
+        (("--engine", "trtllm", "--tp", 4), {"--tp": "4"}),
+    ],
+)
+def test_presets_take_the_users_sizes(words, sizes):
+    [stress] = dry_run("on_ray.py", "h20", "--model", "m", "--nodes", 2, *words)
+    pairs = itertools.pairwise(stress)
+    assert [pair for pair in pairs if pair[0] in ("--dp", "--tp", "--pp")] == list(sizes.items())
+    if "--dp" in sizes:
+        assert f"--data-parallel-size-local={int(sizes['--dp']) // 2}" in stress
+
+
+def test_preset_refuses_more_gpus_than_a_node_has():
+    words = "gb300", "--model", "m", "--dp", 4, "--tp", 2
+    process = run(python_with(MAIN), SCRIPTS / "on_slurm.py", *words, "--dry-run")
+    assert process.returncode == 2
+    assert "take 8 GPUs a node; gb300 has 4" in process.stderr

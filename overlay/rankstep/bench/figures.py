@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import statistics
 from collections import defaultdict
@@ -14,6 +15,7 @@ from rankstep.stress import history
 from rankstep.stress.options import BENCH_SCENARIO, STOCK
 
 FORMAT = 1
+FILE_NAME = "bench.json"
 
 
 class Measure(NamedTuple):
@@ -70,6 +72,10 @@ def summarise(folder: Path, arms: Sequence[str]) -> list[Figure]:
         for arm in arms
         if samples[name, arm]
     ]
+
+
+def read_figures(folder: Path) -> list[Figure]:
+    return [Figure(**each) for each in json.loads((folder / FILE_NAME).read_bytes())["figures"]]
 
 
 def _figure(

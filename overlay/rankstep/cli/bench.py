@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rankstep.errors import ExitStatus, UsageError
@@ -12,6 +13,7 @@ from rankstep.patching.engine import all_fixes
 from rankstep.patching.settings import read_settings
 from rankstep.stress.harness import add_shared_flags, load_harness, make_target, require_harness
 from rankstep.stress.options import BENCH_SCENARIO, FAST_PAUSE, OVERLAY, STOCK, Options
+from rankstep.stress.target import Target
 from rankstep.stress.values import integer
 
 if TYPE_CHECKING:
@@ -43,13 +45,21 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("the words after -- are for --model")
     options = Options((BENCH_SCENARIO,), (STOCK, OVERLAY), cycles=arguments.samples)
     target = make_target("bench", arguments, options)
+    folder = measure(target, arguments.out)
+    publish(folder, as_json=arguments.json)
+    if folder.exit_status is ExitStatus.BAD_USAGE:
+        raise UsageError(folder.conclusion)
+    return folder.exit_status or ExitStatus.HOLDS
 
+
+def measure(target: Target, out: Path | None) -> RunFolder:
     # Only now, because these need the extras.
+    from rankstep.bench.figures import FILE_NAME, FORMAT, summarise
     from rankstep.stress.run_folder import RunFolder
     from rankstep.stress.runner import run_arms
 
-    folder = RunFolder(arguments.out, target.options, target.tested, target.evidence)
-    load_harness(arguments.target).prepare_bench(folder.path)
+    folder = RunFolder(out, target.options, target.tested, target.evidence)
+    load_harness(target.options.target).prepare_bench(folder.path)
     status = run_arms(target, folder)
     for result in folder.results:
         if result.arm == FAST_PAUSE and FAST_PAUSE not in result.fixes:
@@ -57,22 +67,20 @@ def run(arguments: argparse.Namespace) -> int:
                 f"{FAST_PAUSE} was not on; `RANKSTEP_ENABLE={FAST_PAUSE} rankstep doctor` says why"
             )
             status = folder.finish(status or ExitStatus.INCONCLUSIVE, reason)
-    _publish(folder, as_json=arguments.json)
-    if status is ExitStatus.BAD_USAGE:
-        raise UsageError(folder.conclusion)
-    return status
+    figures = summarise(folder.path, folder.options.arms)
+    summary = {"format": FORMAT, "run": folder.summary(), "figures": list(map(asdict, figures))}
+    (folder.path / FILE_NAME).write_text(json.dumps(summary, indent=2) + "\n")
+    return folder
 
 
-def _publish(folder: RunFolder, *, as_json: bool) -> None:
-    from rankstep.bench.figures import FORMAT, summarise
+def publish(folder: RunFolder, *, as_json: bool) -> None:
+    from rankstep.bench.figures import FILE_NAME, read_figures
     from rankstep.bench.plot import plot_times
     from rankstep.bench.table import print_figures
 
-    figures = summarise(folder.path, folder.options.arms)
-    summary = {"format": FORMAT, "run": folder.summary(), "figures": list(map(asdict, figures))}
-    (folder.path / "bench.json").write_text(json.dumps(summary, indent=2) + "\n")
+    figures = read_figures(folder.path)
     if as_json:
-        print(json.dumps(summary, indent=2))
+        print((folder.path / FILE_NAME).read_text(), end="")
     if not figures:
         return
     ran, picture = _describe(folder), folder.path / "bench.svg"

@@ -10,16 +10,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rankstep import __version__
-from rankstep.cli import bench, diagnose, doctor, patches, report, stress
+from rankstep.cli import bench, diagnose, doctor, node, patches, prove, report, stress
 from rankstep.errors import ExitStatus, UsageError
 
 _COMMANDS = {
     "doctor": doctor,
     "stress": stress,
     "bench": bench,
+    "prove": prove,
     "diagnose": diagnose,
     "report": report,
     "patches": patches,
+    "node": node,
 }
 
 
@@ -46,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name in words:
             command.configure(own_parser)
     try:
-        takes_more = "--" in words and words[0] in ("stress", "bench")
+        takes_more = "--" in words and words[0] in ("stress", "bench", "prove")
         end = words.index("--") if takes_more else len(words)
         options = parser.parse_args(words[:end])
         options.engine_words = words[end + 1 :]

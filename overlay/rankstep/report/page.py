@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,10 @@ _HEAD = (
 _Result = dict[str, Any]
 
 
-def page_text(run: StoredRun, digests: dict[int, Digest]) -> str:
-    """`digests` go by the place of a result in the run."""
+def page_text(
+    run: StoredRun, digests: dict[int, Digest], costs: Sequence[Sequence[str]] = ()
+) -> str:
+    """`digests` go by the place of a result in the run. `costs` is a table with a heading row."""
     summary, style = run.summary, Path(__file__).with_name("page.css").read_text()
     conclusion = run.conclusion
     layouts = "; ".join(dict.fromkeys(str(result.get("layout", "")) for result in run.results))
@@ -34,6 +37,12 @@ def page_text(run: StoredRun, digests: dict[int, Digest]) -> str:
         f'<p class="soft">{_text(ran)}</p>',
         _table(run),
     ]
+    if costs:
+        rows = [
+            "".join(f"<{'td' if place else 'th'}>{_text(cell)}" for cell in row)
+            for place, row in enumerate(costs)
+        ]
+        parts.append(f"<h2>What the overlay costs</h2><table><tr>{'<tr>'.join(rows)}</table>")
     for place, result in enumerate(run.results):
         digest = digests.get(place)
         if result["verdict"] != "holds" or result["findings"] or (digest and digest.problem):

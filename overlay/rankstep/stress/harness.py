@@ -43,6 +43,8 @@ class Harness:
     columns: Mapping[str, Callable[[Result], object]]
     # Whether a stand-in may have run. Then the table has the outcomes, and the result names it.
     has_stand_in: bool = False
+    # From the flags of `stress`, the targets of `prove`: one for its tests, one for its benchmark.
+    prove: Callable[[Namespace, Options], tuple[Target, Target]] | None = None
     # Is given the folder of a benchmark that is about to run.
     prepare_bench: Callable[[Path], None] = lambda _: None
     # What the caption of a benchmark says beside the layout.
@@ -68,12 +70,16 @@ def add_shared_flags(parser: ArgumentParser, command: str) -> None:
 
 
 def make_target(command: str, arguments: Namespace, options: Options) -> Target:
+    options = with_shared_flags(arguments, options)
+    return load_harness(arguments.target).commands[command].make_target(arguments, options)
+
+
+def with_shared_flags(arguments: Namespace, options: Options) -> Options:
     for engine, flags in arguments.flags_by_engine.items():
         if engine != arguments.target:
             refuse_options(arguments, flags, f"is for --target {engine}")
     options = replace(options, target=arguments.target, timeout=arguments.timeout)
-    options = replace(options, tp=arguments.tp or 1, seed=arguments.seed)
-    return load_harness(arguments.target).commands[command].make_target(arguments, options)
+    return replace(options, tp=arguments.tp or 1, seed=arguments.seed)
 
 
 def known_names(words: Sequence[str], scenarios: Collection[str]) -> list[str]:

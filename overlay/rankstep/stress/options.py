@@ -47,3 +47,7 @@ class Options:
     forward_ms: int = 0
     # The number of the first cycle, for a scenario that goes on where another cluster stopped.
     first_cycle: int = 1
+    # Whether workers on a CPU are the engine's own, and not the harness's light ones.
+    real_worker: bool = False
+    # The scenarios to which `cycles` and `seconds` do not apply.
+    at_own_length: tuple[str, ...] = ()

@@ -19,6 +19,7 @@ from rankstep.stress.options import Options
 from rankstep.stress.verdict import Result
 
 FORMAT = 1
+_UNFINISHED = "still running, or killed"
 
 
 class RunFolder:
@@ -28,7 +29,7 @@ class RunFolder:
         self.options, self.tested, self.evidence = options, tested, evidence
         self.results: list[Result] = []
         self.exit_status: ExitStatus | None = None
-        self.conclusion = "still running, or killed"
+        self.conclusion = _UNFINISHED
         # In what state a server that was already running has been left.
         self.aftermath = ""
         self._started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
@@ -70,6 +71,11 @@ class RunFolder:
         self.conclusion = "; ".join(filter(None, (conclusion, self.aftermath)))
         self.save()
         return exit_status
+
+    def reopen(self) -> None:
+        """For a run that has a further part."""
+        self.exit_status, self.conclusion = None, _UNFINISHED
+        self.save()
 
     def summary(self) -> dict[str, Any]:
         return {

@@ -13,6 +13,7 @@ from typing import Any
 from rankstep.errors import ExitStatus, UsageError
 from rankstep.stress.display import Display, progress_display
 from rankstep.stress.history import Reader, Writer
+from rankstep.stress.options import Options
 from rankstep.stress.run_folder import RunFolder
 from rankstep.stress.target import Feature, Target, Watch
 from rankstep.stress.verdict import Result, conclude
@@ -57,6 +58,10 @@ class ArmRunner:
         finally:
             self._session.stop()
 
+    def options_for(self, scenario: str) -> Options:
+        keeps_length = scenario in self.options.at_own_length
+        return replace(self.options, cycles=None, seconds=None) if keeps_length else self.options
+
     def judge(self, scenario: str) -> Result:
         """Run a scenario whose one history is its result, even if it is cut short."""
         self.watch(scenario, scenario, is_result=True)
@@ -80,7 +85,7 @@ class ArmRunner:
                 path = self.folder.new_history(self.arm, place)
             else:
                 path = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)
-            options = replace(self.options, **changes)
+            options = replace(self.options_for(scenario), **changes)
             watch = stack.enter_context(self._session.begin(scenario, path, options))
             try:
                 self._follow(watch, path)

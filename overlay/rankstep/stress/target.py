@@ -23,7 +23,8 @@ class Feature(Enum):
 
     GATES = "gates, which stop a process or keep a worker busy"
     TOKEN_REFERENCE = "a model whose tokens are known"
-    OWN_WORKER = "the calls of rankstep's own worker"
+    LIGHT_WORKER = "the light worker, whose device can lag and give up its memory"
+    MODEL_RUNNER = "the engine's own model runner"
     SLEEP = "sleep mode"
     RESTARTS = "processes that the harness can replace"
     FRONT_END = "a look into the front end"
@@ -99,6 +100,8 @@ class Target(Protocol):
     offers: frozenset[Feature]
     # A comparison is inconclusive if stock passes one of these scenarios.
     known_to_fail: Collection[str] = ()
+    # A guess at how long one start takes, for an estimate of a run's time.
+    start_seconds: int = 10
 
     def open(self, runner: ArmRunner) -> Session: ...
 

@@ -6,6 +6,7 @@ are strings. Nothing calls them but a stress run or a benchmark.
 
 from __future__ import annotations
 
+import importlib
 import json
 import socket
 import sys
@@ -56,6 +57,7 @@ def rankstep_introduce(worker: WorkerBase, engine: dict[str, object] | None = No
         **(engine or {"in_force": [], "left_out": LEDGER.gaps()}),
         "device": _device_of(worker).type,
         "backend": str(dist.get_backend()),
+        "free_megabytes": _free_megabytes(_device_of(worker)),
     }
     store, key = dist.distributed_c10d._get_default_store(), _KEY.format(rank=dist.get_rank())
     store.set(key, json.dumps(introduction))
@@ -71,16 +73,25 @@ def rankstep_introductions(worker: WorkerBase) -> dict[str, object]:
     return {"workers": [json.loads(store.get(key)) for key in keys if store.check([key])]}
 
 
-def rankstep_all_reduce(worker: WorkerBase, version: str, megabytes: str) -> None:
-    """In place of a weight update: it spans every worker, on a buffer of its own."""
+def rankstep_all_reduce(worker: WorkerBase, version: str, megabytes: str, where: str = "") -> None:
+    """In place of a weight update: it spans every worker, on a buffer of its own.
+
+    Its first run on a device makes a communicator there. On the `host` it uses one that exists.
+    """
     torch, size, mark = sys.modules["torch"], int(float(megabytes) * 2**20), int(version) % 1000
-    buffer = torch.empty(
-        max(1, min(size, _CHUNK_BYTES) // 4), dtype=torch.int32, device=_device_of(worker)
-    )
+    device, group = _device_of(worker), None
+    if where == "host":
+        device, group = "cpu", sys.modules["vllm.distributed"].get_world_group().cpu_group
+    buffer = torch.empty(max(1, min(size, _CHUNK_BYTES) // 4), dtype=torch.int32, device=device)
     for _ in range(max(1, -(-size // _CHUNK_BYTES))):
-        torch.distributed.all_reduce(buffer.fill_(mark))
+        torch.distributed.all_reduce(buffer.fill_(mark), group=group)
     if int(buffer[-1]) != mark * torch.distributed.get_world_size():
         raise RuntimeError(f"update {version} was paired with another one on some rank")
+
+
+def rankstep_take_hooks(worker: WorkerBase, update: str, *args: str) -> None:
+    """It fails and changes nothing, unless the harness started this server."""
+    importlib.import_module("rankstep.stress.vllm.hooks.remote").attach(worker, update, args)
 
 
 def rankstep_forward_times(worker: WorkerBase) -> dict[str, object]:
@@ -110,12 +121,18 @@ def _device_of(worker: WorkerBase) -> Any:
     return sys.modules["torch"].device(getattr(worker, "device", None) or "cpu")
 
 
+def _free_megabytes(device: Any) -> int | None:
+    is_gpu = device.type == "cuda"
+    return sys.modules["torch"].cuda.mem_get_info(device)[0] // 2**20 if is_gpu else None
+
+
 def install(module: ModuleType) -> None:
     for method in (
         rankstep_layout,
         rankstep_introduce,
         rankstep_introductions,
         rankstep_all_reduce,
+        rankstep_take_hooks,
         rankstep_forward_times,
     ):
         if hasattr(module, "WorkerBase"):

@@ -22,4 +22,5 @@ def root_cause(log: str) -> str:
     logged = [error for line, error in errors if " ERROR " in line]
     # An early traceback that was not logged as an error is a failed optional import.
     raised = [error for _, error in errors]
-    return (refusals or logged or raised[-1:] or ["it logged no error"])[0]
+    last = [f"its last line is {line[:300]!r}" for line in lines[-1:]]
+    return (refusals or logged or raised[-1:] or last or ["it logged no error"])[0]

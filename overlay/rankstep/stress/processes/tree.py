@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -25,14 +27,15 @@ class ProcessTree:
         commands: Sequence[Sequence[str]],
         folder: Path | None,
         environment: Mapping[str, str],
-        log: Path,
+        log: Path | None,
     ) -> None:
+        """Without a `log` they write where this process does."""
         confinement.adopt_orphans()
         self._strangers = set(psutil.Process().children(recursive=True))
         self._roots: list[subprocess.Popen[bytes]] = []
-        self.log = log
-        with log.open("ab") as output:
-            self._log_start = output.tell()
+        self.log = log or Path(os.devnull)
+        with log.open("ab") if log else contextlib.nullcontext() as output:
+            self._log_start = output.tell() if output else 0
             for command in commands:
                 try:
                     root = subprocess.Popen(
@@ -69,6 +72,12 @@ class ProcessTree:
     def cause_of_death(self) -> str:
         start = max(self._log_start, self.log.stat().st_size - _LOG_BYTES)
         return f"{root_cause(read_from(self.log, start))} (see {self.log})"
+
+    def wait(self, seconds: float) -> None:
+        """For the commands to end by themselves."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and any(root.poll() is None for root in self._roots):
+            time.sleep(0.05)
 
     def close(self, grace_seconds: float = 0) -> None:
         # A second Ctrl-C waits until this is done.

@@ -12,6 +12,7 @@ from rankstep.stress.verdict import Result, Verdict, fixes_in_force, fixes_left_
 from rankstep.stress.vllm import model
 from rankstep.stress.vllm.layout import Layout
 from rankstep.stress.vllm.promises import PAUSES, Promises
+from rankstep.stress.vllm.reference import LightReference, Reference
 from rankstep.stress.vllm.weights import Weights
 
 _LAYOUT_KEYS = ("topology", "dp", "tp", "pp")
@@ -31,7 +32,9 @@ class _Request:
 class Checker:
     """The judge of one history of vLLM."""
 
-    def __init__(self) -> None:
+    def __init__(self, reference: Reference | None = None) -> None:
+        """Without a `reference`, only the tokens of the light worker can be checked."""
+        self._reference = reference
         self.begin: Event = {}
         self.cycles = 0
         self._promises = Promises()
@@ -61,6 +64,10 @@ class Checker:
         match event["kind"]:
             case "begin":
                 self.begin = event
+                if not event.get("real_model"):
+                    self._reference = LightReference(event["dp"])
+            case "tokens":
+                self._tokens_checked += event["checked"]
             case "cycle":
                 self.cycles += 1
                 self._promises.end_cycle()
@@ -178,10 +185,10 @@ class Checker:
             self._violate(f"{name} failed: {event.get('error', outcome)}")
         elif outcome == "complete" and request.event.get("closing"):
             self._served.add(request.event["rank"])
-        if self.begin.get("real_model"):
+        if not self._reference:
             return
         prompt = model.prompt(request.event["topic"], request.event["prompt_length"])
-        sound = self._weights.count_sound(prompt, tokens, request.oldest_weights, self.begin["dp"])
+        sound = self._weights.count_sound(self._reference, prompt, tokens, request.oldest_weights)
         self._tokens_checked += sound
         if sound < len(tokens):
             self._violate(

@@ -8,9 +8,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from rankstep.engines.vllm.exposure import find_trigger, outside_installed, stock_statuses
+from rankstep.engines.vllm.exposure import find_trigger, outside_installed
+from rankstep.engines.vllm.hazards import HAZARDS
 from rankstep.errors import UsageError
-from rankstep.exposure import Status, find_package
+from rankstep.exposure import find_package
 from rankstep.install_hints import NO_HOOK, install_command
 from rankstep.stress.arms import RECORDS
 from rankstep.stress.harness import Command, Harness, known_names, refuse_options, require_harness
@@ -19,17 +20,17 @@ from rankstep.stress.target import Target
 from rankstep.stress.values import MAX_SIZE, integer
 from rankstep.stress.vllm.controls import CONTROLS
 from rankstep.stress.vllm.differential.steps import parse_steps
-from rankstep.stress.vllm.layout import MAX_PP, MAX_RANKS, MAX_TP, TOPOLOGIES
+from rankstep.stress.vllm.layout import MAX_PP, MAX_RANKS, MAX_TP, TOPOLOGIES, WORKERS, cpu_offers
 from rankstep.stress.vllm.plan import parse_plan, write_plan
 from rankstep.stress.vllm.real import command as real
-from rankstep.stress.vllm.scenarios import SCENARIOS
+from rankstep.stress.vllm.scenarios import OFFERED, SCENARIOS, absent_hazards
 from rankstep.stress.vllm.scenarios.bench import BENCH
 from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL
+from rankstep.stress.vllm.scenarios.hammer import HAMMER
 from rankstep.stress.vllm.scenarios.scenario import Scenario
 
-_OFFERED = SCENARIOS | {DIFFERENTIAL.name: DIFFERENTIAL}
 _BENCH_FORWARD_MS = 20
-_BENCH_LAUNCH_OPTIONS = ("node", "address", "update_mb", "timeout")
+_BENCH_LAUNCH_OPTIONS = ("node", "address", "update_mb", "timeout", "one_gpu")
 # Longer forwards would make a regular wave look like a hang.
 _forward_time = integer(0, 100)
 
@@ -55,7 +56,17 @@ def _add_stress_flags(parser: argparse.ArgumentParser) -> tuple[str, ...]:
     )
     add("--start-method", choices=["fork", "spawn"], default="fork", help="default: fork")
     real.add_flags(parser, attaching=True)
-    return "plan", "dp", "pp", "forward_ms", "address", "cpu_workers", *real.OPTIONS
+    return (
+        "plan",
+        "dp",
+        "pp",
+        "forward_ms",
+        "address",
+        "cpu_workers",
+        "worker",
+        "one_gpu",
+        *real.OPTIONS,
+    )
 
 
 def _add_bench_flags(parser: argparse.ArgumentParser) -> tuple[str, ...]:
@@ -74,7 +85,7 @@ def _add_bench_flags(parser: argparse.ArgumentParser) -> tuple[str, ...]:
     add("--model", metavar="NAME", help="launch vllm serve on GPUs; its arguments follow --")
     real.add_flags(parser, attaching=False)
     of_cluster = "only", "dp", "pp", "async_scheduling", "forward_ms", "topology"
-    return *of_cluster, "cpu_workers", "model", *_BENCH_LAUNCH_OPTIONS
+    return *of_cluster, "cpu_workers", "worker", "model", *_BENCH_LAUNCH_OPTIONS
 
 
 def _with_flags(arguments: argparse.Namespace, options: Options) -> Options:
@@ -86,6 +97,7 @@ def _with_flags(arguments: argparse.Namespace, options: Options) -> Options:
         topology=arguments.topology,
         model=arguments.model,
         forward_ms=arguments.forward_ms or 0,
+        real_worker=arguments.worker == "real",
     )
 
 
@@ -117,15 +129,32 @@ def _stress(arguments: argparse.Namespace, options: Options) -> Target:
     options = replace(options, start_method=arguments.start_method, shrink_trials=arguments.shrink)
     if not (arguments.model or arguments.cpu_workers):
         arguments.scenarios += arguments.engine_words
+    named = [word.lower() for word in arguments.scenarios]
+    if DIFFERENTIAL.name in named and (arguments.duration or not arguments.compare):
+        raise UsageError("differential needs --compare, and takes --cycles but no --duration")
     if arguments.model or arguments.url or arguments.cpu_workers:
         return real.stress_target(arguments, options)
     of_servers = (*real.OPTIONS, *real.LAUNCH_OPTIONS, "timeout")
     refuse_options(arguments, of_servers, "is for --model or --url")
     chosen = _chosen_scenarios(arguments)
-    if DIFFERENTIAL.name in chosen and (arguments.duration or not arguments.compare):
-        raise UsageError("differential needs --compare, and takes --cycles but no --duration")
     steps = None if arguments.plan is None else _checked_plan(arguments.plan, chosen)
     return _cpu_cluster(replace(options, scenarios=chosen, plan=steps))
+
+
+def _prove(arguments: argparse.Namespace, options: Options) -> tuple[Target, Target]:
+    """Every hazard of this release and the differential check at their own lengths; then a soak."""
+    refuse_options(arguments, ("url", "plan"), "is for `rankstep stress`")
+    if arguments.model or arguments.cpu_workers:
+        tour = _stress(arguments, options).options.scenarios
+    else:
+        tour = _chosen_scenarios(arguments, every_hazard=True)
+    brief = [name for name in tour if name != HAMMER.name]
+    brief += [DIFFERENTIAL.name] * (not real.uses_ray(arguments))
+    arguments.scenarios = [*brief, HAMMER.name]
+    stress = _stress(arguments, replace(options, at_own_length=tuple(brief)))
+    arguments.only = OVERLAY
+    timed = Options((BENCH.name,), (), cycles=BENCH.default_cycles, seed=options.seed)
+    return stress, _bench(arguments, replace(timed, tp=options.tp, timeout=options.timeout))
 
 
 def _checked_plan(text: str, chosen: tuple[str, ...]) -> str:
@@ -143,6 +172,8 @@ def _cpu_cluster(options: Options) -> Target:
         raise UsageError(f"--tp must be from 1 to {MAX_TP} on the CPU cluster, not {options.tp}")
     if options.pp > MAX_PP:
         raise UsageError(f"--pp must be from 1 to {MAX_PP} on the CPU cluster, not {options.pp}")
+    if options.real_worker and options.pp > 1:
+        raise UsageError("--pp does not go with --worker real: its stages talk through a kernel")
     require_harness()
     if (package := find_package("vllm")) is None:
         raise UsageError(
@@ -159,22 +190,29 @@ def _cpu_cluster(options: Options) -> Target:
     return CpuTarget(options, package.version)
 
 
-def _chosen_scenarios(arguments: argparse.Namespace) -> tuple[str, ...]:
-    chosen = known_names(arguments.scenarios, _OFFERED)
+def _chosen_scenarios(
+    arguments: argparse.Namespace, *, every_hazard: bool = False
+) -> tuple[str, ...]:
+    chosen = known_names(arguments.scenarios, OFFERED)
     for name in chosen:
-        if misfit := _misfit(_OFFERED[name], arguments.topology):
+        if misfit := _misfit(OFFERED[name], arguments):
             raise UsageError(f"{name} {misfit}")
-    fitting = [name for name, s in SCENARIOS.items() if not _misfit(s, arguments.topology)]
+    fitting = [name for name, s in SCENARIOS.items() if not _misfit(s, arguments)]
     if arguments.all:
         chosen += fitting
     elif not chosen:
-        absent = (Status.FIXED_UPSTREAM, Status.NOT_APPLICABLE)
-        idle = {hazard for hazard, status in stock_statuses().items() if status in absent}
-        chosen = [name for name in fitting if SCENARIOS[name].by_default and name not in idle]
+        # The light worker is for a quick tour. vLLM's own takes every hazard that it can have.
+        wanted = {hazard.id for hazard in HAZARDS if every_hazard or arguments.worker == "real"}
+        wanted |= {name for name in fitting if SCENARIOS[name].by_default}
+        wanted -= absent_hazards()
+        chosen = [name for name in fitting if name in wanted]
     return tuple(dict.fromkeys(chosen))
 
 
-def _misfit(scenario: Scenario, topology: str | None) -> str | None:
+def _misfit(scenario: Scenario, arguments: argparse.Namespace) -> str | None:
+    topology, offers = arguments.topology, cpu_offers(real_worker=arguments.worker == "real")
+    for feature in WORKERS.intersection(scenario.lacks(offers)):
+        return f"needs {feature.value}; see --worker"
     if topology and topology not in scenario.topologies:
         return f"does not run on --topology {topology}; use {', '.join(scenario.topologies)}"
     if scenario.era and (finding := outside_installed(scenario.era)):
@@ -188,7 +226,7 @@ HARNESS = Harness(
         "bench": Command(_add_bench_flags, _bench),
     },
     listing={
-        "scenarios": {name: scenario.summary for name, scenario in _OFFERED.items()},
+        "scenarios": {name: scenario.summary for name, scenario in OFFERED.items()},
         "controls": {name: control.summary for name, control in CONTROLS.items()},
         "topologies": {name: topology.summary for name, topology in TOPOLOGIES.items()},
     },
@@ -198,6 +236,7 @@ HARNESS = Harness(
         "requests": lambda result: sum(result.requests.values()),
         "tokens": lambda result: result.tokens_checked,
     },
+    prove=_prove,
     prepare_bench=_prepare_bench,
     bench_facts=_bench_facts,
 )

@@ -6,15 +6,14 @@ They only delay. No method of vLLM is touched: a process is stopped, or a worker
 from __future__ import annotations
 
 import asyncio
-import os
 import signal
-import uuid
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
 from rankstep.stress.history import Reader
-from rankstep.stress.vllm.group import Group, eventually
+from rankstep.stress.processes.latches import has_waiter
+from rankstep.stress.vllm.group import Group, Process, eventually
 
 
 class Sightings:
@@ -43,24 +42,18 @@ class Sightings:
 @asynccontextmanager
 async def coordinator_held(group: Group) -> AsyncIterator[Callable[[], None]]:
     """Every START_DP_WAVE that is due meanwhile arrives late. Yields a way to let go early."""
-    async with process_held(group, "coordinator", group.pids("coordinator")[0]) as release:
+    async with process_held(group, group.processes("coordinator")[0]) as release:
         yield release
 
 
 @asynccontextmanager
-async def process_held(group: Group, what: str, pid: int) -> AsyncIterator[Callable[[], None]]:
+async def process_held(group: Group, process: Process) -> AsyncIterator[Callable[[], None]]:
     with ExitStack() as release:
-        group.history.record("gate", what=what, held=True)
-        os.kill(pid, signal.SIGSTOP)
-        release.callback(_let_go, pid)
-        release.callback(group.history.record, "gate", what=what, held=False)
-        await eventually(lambda: "(stopped)" in Path(f"/proc/{pid}/status").read_text())
+        group.history.record("gate", what=process["role"], held=True)
+        group.signal(process, signal.SIGSTOP)
+        release.callback(group.signal, process, signal.SIGCONT)
+        release.callback(group.history.record, "gate", what=process["role"], held=False)
         yield release.close
-
-
-def _let_go(pid: int) -> None:
-    with suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGCONT)
 
 
 @asynccontextmanager
@@ -80,10 +73,9 @@ async def stepping_alone(group: Group, rank: int, max_tokens: int = 8) -> AsyncI
 @asynccontextmanager
 async def rank_busy(group: Group, rank: int) -> AsyncIterator[None]:
     """What is sent to the rank meanwhile reaches its loop in one burst."""
-    latch = new_latch()
-    held = group.ask(rank, "collective_rpc", "hold_at_latch", None, (str(latch),))
-    async with _while_held(latch):
-        while not (latch.exists() or held.done()):
+    async with _closed_latch(group) as latch:
+        held = group.ask(rank, "collective_rpc", "hold_at_latch", None, (str(latch),))
+        while not (has_waiter(latch) or held.done()):
             await asyncio.sleep(0.002)
         yield
     await held
@@ -92,24 +84,20 @@ async def rank_busy(group: Group, rank: int) -> AsyncIterator[None]:
 @asynccontextmanager
 async def rank_busy_later(group: Group, rank: int, forwards: int) -> AsyncIterator[None]:
     """Like `rank_busy`, from the end of the rank's next `forwards` forwards."""
-    latch = new_latch()
-    await group.ask(rank, "collective_rpc", "hold_later", None, (str(latch), forwards))
-    async with _while_held(latch):
+    async with _closed_latch(group) as latch:
+        await group.ask(rank, "collective_rpc", "hold_later", None, (str(latch), forwards))
         yield
 
 
 @asynccontextmanager
-async def _while_held(latch: Path) -> AsyncIterator[None]:
-    # The worker makes the latch, and stays until it is gone.
+async def _closed_latch(group: Group) -> AsyncIterator[Path]:
+    latch = group.new_latch()
+    latch.touch()
     try:
-        yield
+        yield latch
         await delivery()
     finally:
-        latch.unlink(missing_ok=True)
-
-
-def new_latch() -> Path:
-    return Path(f"latch-{uuid.uuid4()}").absolute()
+        latch.unlink()
 
 
 async def delivery() -> None:

@@ -12,8 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from rankstep.stress.history import Writer
+from rankstep.stress.processes.latches import new_latch
+from rankstep.stress.processes.signals import send_signal
 from rankstep.stress.vllm import model
 from rankstep.stress.vllm.layout import Layout
+from rankstep.stress.vllm.reference import Reference
 from rankstep.stress.vllm.servers.in_process import InProcessServer
 from rankstep.stress.vllm.servers.server import Server
 
@@ -22,6 +25,8 @@ _OUTCOMES = {"length": "complete", "abort": "aborted"}
 _DRAIN_SECONDS = 8
 # Shared by the scenarios of a cluster, whose engines may remember an earlier one's requests.
 _IDS = itertools.count(1)
+# Its `role` and `pid`, and its `rank` and `node` where it has them.
+Process = dict[str, Any]
 
 
 class Group:
@@ -32,9 +37,11 @@ class Group:
         servers: Sequence[Server],
         layout: Layout,
         history_path: Path,
-        processes: Sequence[dict[str, Any]] = (),
+        processes: Sequence[Process] = (),
+        reference: Reference | None = None,
     ) -> None:
         self.servers = servers
+        self.reference = reference
         self.layout = layout
         self.dp = layout.dp
         self.history_path = history_path
@@ -131,8 +138,10 @@ class Group:
         [server] = [
             s for s in self.servers if (topic % self.dp if rank is None else rank) in s.ranks
         ]
-        chunks = server.generate(request_id, rank, self.prompt(topic, prompt_length), max_tokens)
-        self.open_requests[request_id] = asyncio.create_task(self._follow(request_id, chunks))
+        prompt = self.prompt(topic, prompt_length)
+        chunks = server.generate(request_id, rank, prompt, max_tokens)
+        following = self._follow(request_id, prompt, chunks)
+        self.open_requests[request_id] = asyncio.create_task(following)
         return request_id
 
     def prompt(self, topic: int, length: int) -> str | list[int]:
@@ -162,8 +171,17 @@ class Group:
     def peers_of(self, rank: int) -> list[int]:
         return [peer for peer in range(self.dp) if peer != rank]
 
-    def pids(self, role: str, rank: int | None = None) -> list[int]:
-        return [p["pid"] for p in self._processes if (p["role"], p.get("rank")) == (role, rank)]
+    def processes(self, role: str, rank: int | None = None) -> list[Process]:
+        return [p for p in self._processes if (p["role"], p.get("rank")) == (role, rank)]
+
+    def signal(self, process: Process, number: int) -> None:
+        send_signal(process["pid"], number)
+
+    def new_latch(self) -> Path:
+        return new_latch(Path.cwd())
+
+    async def check_tokens(self, *, last: bool) -> None:
+        """Between cycles, for a group whose tokens do not enter the history."""
 
     def believed_idle(self) -> bool:
         return not self.llm.engine_core.dp_engines_running()
@@ -193,7 +211,7 @@ class Group:
         if not condition:
             self.history.record("violation", message=otherwise)
 
-    async def _follow(self, request_id: str, chunks: Any) -> None:
+    async def _follow(self, request_id: str, prompt: str | list[int], chunks: Any) -> None:
         tokens: list[int] = []
         try:
             async for new_tokens, reason in chunks:

@@ -52,8 +52,17 @@ class HangWatch(Silence):
         return self._dummy_batches > MAX_IDLE_DUMMY_BATCHES
 
     @property
+    def stalled_seconds(self) -> float:
+        return self.seconds_since_progress if self.spinning else self.seconds
+
+    @property
     def hung(self) -> bool:
-        return (self.seconds_since_progress if self.spinning else self.seconds) >= QUIET_SECONDS
+        return self.stalled_seconds >= QUIET_SECONDS
+
+
+def describe_places(checker: Checker) -> list[str]:
+    """Of the ranks whose workers are busy."""
+    return [f"rank {rank} {_PLACES[place]}" for rank, place in sorted(checker.places.items())]
 
 
 def describe_waits(checker: Checker, engine_stacks: Mapping[int, str], spinning: bool) -> list[str]:

@@ -40,13 +40,18 @@ TOPOLOGIES = {
 }
 IN_PROCESS = [name for name, each in TOPOLOGIES.items() if Feature.FRONT_END in each.offers]
 
-# What each target offers. The CPU cluster adds what its topology does.
-CPU_CLUSTER = frozenset(
-    {Feature.GATES, Feature.TOKEN_REFERENCE, Feature.OWN_WORKER, Feature.SLEEP, Feature.RESTARTS}
-)
+# What each target offers. The CPU cluster adds what its topology and its worker do.
+CPU_CLUSTER = frozenset({Feature.GATES, Feature.TOKEN_REFERENCE, Feature.SLEEP, Feature.RESTARTS})
+WORKERS = frozenset({Feature.LIGHT_WORKER, Feature.MODEL_RUNNER})
 LAUNCHED = _ONE_SERVER | {Feature.RESTARTS}
+# What a launch adds where the nodes' agents are the parents of all its processes.
+GATED = frozenset({Feature.GATES, Feature.SLEEP, Feature.FRONT_END, Feature.TWO_API_SERVERS})
 # At most. The topology of running servers is known only once they have been asked.
 ATTACHED = _ONE_SERVER | _SEPARATE
+
+
+def cpu_offers(*, real_worker: bool) -> frozenset[Feature]:
+    return CPU_CLUSTER | {Feature.MODEL_RUNNER if real_worker else Feature.LIGHT_WORKER}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from rankstep.stress.vllm import model
+from rankstep.stress.vllm.reference import Reference
 
 
 class Weights:
@@ -27,13 +27,12 @@ class Weights:
         if version in (newer := self._order[self.confirmed :]):
             self.confirmed += newer.index(version)
 
-    def count_sound(self, prompt: list[int], tokens: list[int], oldest: int, dp: int) -> int:
+    def count_sound(
+        self, reference: Reference, prompt: list[int], tokens: list[int], oldest: int
+    ) -> int:
         """How many tokens each come from one set of weights, no older than its predecessor's."""
-        place = oldest
-        for count, token in enumerate(tokens):
-            context = prompt + tokens[:count]
-            while model.next_token(context, [self._order[place]] * dp) != token:
-                place += 1
-                if place == len(self._order):
-                    return count
-        return len(tokens)
+        count = 0
+        for version in self._order[oldest:]:
+            if count < len(tokens):
+                count += reference.count_agreeing(prompt + tokens[:count], tokens[count:], version)
+        return count

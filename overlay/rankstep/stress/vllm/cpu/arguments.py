@@ -10,6 +10,8 @@ from rankstep.stress.options import Options
 from rankstep.stress.vllm.cpu import environment
 from rankstep.stress.vllm.layout import Layout
 
+_OF_REAL_WORKER = {"enable_sleep_mode": False, "block_size": 32, "kv_cache_memory_bytes": 2**26}
+
 
 def engine_arguments(layout: Layout, options: Options) -> dict[str, Any]:
     return {
@@ -23,7 +25,7 @@ def engine_arguments(layout: Layout, options: Options) -> dict[str, Any]:
 
 
 def worker_arguments() -> dict[str, Any]:
-    return {
+    arguments = {
         "dtype": "float32",
         "enforce_eager": True,
         "disable_log_stats": True,
@@ -36,6 +38,7 @@ def worker_arguments() -> dict[str, Any]:
         "max_num_seqs": environment.MAX_SEQUENCES,
         "max_num_batched_tokens": environment.MAX_MODEL_LENGTH,
     }
+    return arguments | (_OF_REAL_WORKER if environment.uses_real_worker() else {})
 
 
 def command_line(arguments: dict[str, Any]) -> list[str]:

@@ -62,6 +62,9 @@ def main(brief: dict[str, Any]) -> None:
 def _preload(launcher: str) -> None:
     """What is imported before the fork is imported once, not by each engine at each start."""
     importlib.import_module(launcher)
+    if environment.uses_real_worker():
+        for module in ("worker", "checkpoint"):
+            importlib.import_module(f"rankstep.stress.vllm.cpu.runner.{module}")
     for module in _USED_BY_ENGINES:
         with suppress(ImportError):
             importlib.import_module(f"vllm.{module}")
@@ -122,12 +125,13 @@ async def _run_orders(
     servers: list[Server], layout: Layout, options: Options, facts: dict[str, Any]
 ) -> None:
     processes: list[dict[str, Any]] = []
+    reference = environment.make_reference(options)
     while line := await asyncio.to_thread(sys.stdin.buffer.readline):
         order = json.loads(line)
         scenario = RUNNABLE[order["scenario"]]
         await asyncio.gather(*(s.rpc("begin_scenario", order["history"]) for s in servers))
         processes = processes or await probe.list_processes(_SCRATCH, layout)
-        group = Group(servers, layout, Path(order["history"]), processes)
+        group = Group(servers, layout, Path(order["history"]), processes, reference)
         with closing(group.history):
             group.history.record(
                 "begin",
@@ -139,6 +143,7 @@ async def _run_orders(
                 dp=layout.dp,
                 tp=layout.tp,
                 pp=layout.pp,
+                real_model=options.real_worker,
                 seed=options.seed,
                 processes=processes,
                 **facts,

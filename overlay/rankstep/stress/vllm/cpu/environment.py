@@ -14,6 +14,7 @@ from rankstep.stress.processes.variables import OFFLINE as OFFLINE
 from rankstep.stress.processes.variables import inherited
 from rankstep.stress.vllm import model
 from rankstep.stress.vllm.layout import MAX_PP, MAX_TP
+from rankstep.stress.vllm.reference import LightReference, Reference
 
 ARCHITECTURE = "RankstepMoeForCausalLM"
 MODEL_FOLDER = "model"
@@ -21,6 +22,7 @@ LAYOUT = "layout.json"
 FRONT_END_ENDED = "front-end-ended"
 CONTROL_VARIABLE = "RANKSTEP_STRESS_CONTROL"
 FORWARD_MS_VARIABLE = "RANKSTEP_STRESS_FORWARD_MS"
+_REAL_WORKER_VARIABLE = "RANKSTEP_STRESS_REAL_WORKER"
 MAX_MODEL_LENGTH = 2048
 MAX_SEQUENCES = 32
 BLOCK_SIZE = 16
@@ -42,34 +44,56 @@ _FIXED = {
     "VLLM_RPC_BASE_PATH": ".",
     "VLLM_SERVER_DEV_MODE": "1",
 }
+_OF_REAL_WORKER = {
+    _REAL_WORKER_VARIABLE: "1",
+    # With an empty list vLLM would count on Triton.
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
 
 
 def prepare(scratch: Path, arm: str, options: Options) -> dict[str, str]:
     """Fill `scratch`, the cluster's working directory, and return the cluster's environment."""
-    _write_model(scratch / MODEL_FOLDER, options.dp)
-    _write_platform_plugin(scratch)
     return {
         **{k: v for k, v in inherited().items() if not k.startswith(_FOREIGN_PREFIXES)},
         **_FIXED,
         **dict.fromkeys(("TMPDIR", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
         **arm_variables(arm, scratch.parent / RECORDS if options.record else None),
         CONTROL_VARIABLE: arm,
-        FORWARD_MS_VARIABLE: str(options.forward_ms),
-        "VLLM_PLUGINS": _plugins(),
-        "VLLM_WORKER_MULTIPROC_METHOD": options.start_method,
+        **_prepare_workers(scratch, options),
     }
 
 
 def prepare_for_launch(scratch: Path, options: Options, *, one_host: bool) -> dict[str, str]:
     """The variables that give a launched `vllm serve` CPU workers, in any working directory."""
-    _write_model(scratch / MODEL_FOLDER, options.dp)
-    _write_platform_plugin(scratch)
     of_one_host = ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP")
     left_out = ("VLLM_RPC_BASE_PATH", "RANKSTEP_PEER_TIMEOUT", *(() if one_host else of_one_host))
     return {name: value for name, value in _FIXED.items() if name not in left_out} | {
         **dict.fromkeys(("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch)),
-        FORWARD_MS_VARIABLE: str(options.forward_ms),
         "PYTHONPATH": os.pathsep.join(filter(None, (str(scratch), os.environ.get("PYTHONPATH")))),
+        **_prepare_workers(scratch, options),
+    }
+
+
+def uses_real_worker() -> bool:
+    return _REAL_WORKER_VARIABLE in os.environ
+
+
+def make_reference(options: Options) -> Reference:
+    if not options.real_worker:
+        return LightReference(options.dp)
+    from rankstep.stress.vllm.cpu.runner.checkpoint import TransformersReference
+
+    return TransformersReference(options.dp)
+
+
+def _prepare_workers(scratch: Path, options: Options) -> dict[str, str]:
+    _write_platform_plugin(scratch)
+    if not options.model:
+        write_model(scratch / MODEL_FOLDER, options.dp, real=options.real_worker)
+    return (_OF_REAL_WORKER if options.real_worker else {}) | {
+        FORWARD_MS_VARIABLE: str(options.forward_ms),
         "VLLM_PLUGINS": _plugins(),
         "VLLM_WORKER_MULTIPROC_METHOD": options.start_method,
     }
@@ -82,7 +106,18 @@ def _plugins() -> str:
     return ",".join([_PLATFORM_PLUGIN, "rankstep", *theirs])
 
 
-def _write_model(folder: Path, dp: int) -> None:
+def write_model(folder: Path, dp: int, *, real: bool) -> None:
+    folder.mkdir()
+    if real:
+        from rankstep.stress.vllm.cpu.runner.checkpoint import write_checkpoint
+
+        write_checkpoint(folder, dp)
+    else:
+        _write_light_model(folder, dp)
+    _write_tokenizer(folder)
+
+
+def _write_light_model(folder: Path, dp: int) -> None:
     config = {
         "architectures": [ARCHITECTURE],
         "model_type": "qwen3_moe",
@@ -97,8 +132,10 @@ def _write_model(folder: Path, dp: int) -> None:
         "torch_dtype": "float32",
         "vocab_size": model.VOCABULARY,
     }
-    folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def _write_tokenizer(folder: Path) -> None:
     # For `vllm serve`. Prompts are sent as token ids, so the words mean nothing.
     words = {f"w{token}": token for token in range(model.VOCABULARY)}
     tokenizer = {
@@ -126,4 +163,6 @@ def platform_class() -> str:
     # Ray's workers are no children of the driver, and this is the first that they run of ours.
     if "RAY_RAYLET_PID" in os.environ and Path(LAYOUT).exists():
         importlib.import_module("rankstep.stress.vllm.cpu.probe").install(Path.cwd())
+    if uses_real_worker():
+        return "rankstep.stress.vllm.cpu.runner.platform.PlainTorchPlatform"
     return "rankstep.stress.vllm.cpu.platform.HarnessPlatform"

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rankstep.stress.vllm import model
-from rankstep.stress.vllm.cpu.environment import ARCHITECTURE
+from rankstep.stress.vllm.cpu.environment import ARCHITECTURE, uses_real_worker
 from rankstep.stress.vllm.model import HIDDEN, PRIME
 
 
@@ -32,9 +32,6 @@ class ExpertShard:
 
     def load(self, version: int) -> None:
         self.experts = torch.tensor(model.experts(version, self._rank))
-
-    def barrier(self) -> None:
-        dist.barrier(self._update_group)
 
     def forward(self, hidden: torch.Tensor) -> list[int]:
         """One token for each row of `hidden`. Every rank must call it, with no rows if idle."""
@@ -91,4 +88,9 @@ def register_model() -> None:
     from vllm import ModelRegistry
 
     # Given a class, vLLM skips the subprocess in which it inspects its own architectures.
-    ModelRegistry.register_model(ARCHITECTURE, ModelInterface)
+    if uses_real_worker():
+        from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+
+        ModelRegistry.register_model(Qwen3MoeForCausalLM.__name__, Qwen3MoeForCausalLM)
+    else:
+        ModelRegistry.register_model(ARCHITECTURE, ModelInterface)

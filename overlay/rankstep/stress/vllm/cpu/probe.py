@@ -16,6 +16,7 @@ import psutil
 from rankstep import boot
 from rankstep.engines.vllm.ledger import LEDGER
 from rankstep.stress.processes.stacks import answer_with_stacks
+from rankstep.stress.vllm.cpu.environment import LAYOUT
 from rankstep.stress.vllm.layout import IN_PROCESS, Layout
 
 _LEDGER_SIGNAL = signal.SIGWINCH
@@ -50,8 +51,10 @@ def _write_ledger(scratch: Path) -> None:
     draft.replace(draft.with_suffix(".ledger"))
 
 
-def introduce_worker(scratch: Path, rank: int) -> None:
-    (scratch / f"{os.getpid()}.worker").write_text(json.dumps([rank, os.getppid()]))
+def introduce_worker(rank: int) -> None:
+    # Only the CPU cluster works in its scratch folder.
+    if Path(LAYOUT).exists():
+        Path(f"{os.getpid()}.worker").write_text(json.dumps([rank, os.getppid()]))
 
 
 def forget_processes(scratch: Path) -> None:

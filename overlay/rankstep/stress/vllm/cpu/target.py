@@ -9,9 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rankstep.engines.vllm.exposure import stock_statuses
 from rankstep.errors import UsageError
-from rankstep.exposure import Status
 from rankstep.stress.arms import RECORDS, await_diagnosis
 from rankstep.stress.history import Event
 from rankstep.stress.options import Options
@@ -19,34 +17,32 @@ from rankstep.stress.runner import ArmRunner
 from rankstep.stress.target import Session, Target, Watch
 from rankstep.stress.vllm.checker import Checker
 from rankstep.stress.vllm.cpu.cluster import Cluster
+from rankstep.stress.vllm.cpu.environment import make_reference
 from rankstep.stress.vllm.differential.check import run_differential
 from rankstep.stress.vllm.hang import HangWatch, describe_waits
-from rankstep.stress.vllm.layout import CPU_CLUSTER, Layout
+from rankstep.stress.vllm.layout import Layout, cpu_offers
 from rankstep.stress.vllm.plan import Step, parse_plan, replay_command, shrink, write_plan
-from rankstep.stress.vllm.scenarios import RUNNABLE
+from rankstep.stress.vllm.scenarios import RUNNABLE, known_to_fail
 from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL
 
 _START_SECONDS = 300
 _CYCLES_PER_TRIAL = 5
+_EVIDENCE = "real vLLM client, coordinator, engines, scheduler and executor; {}; no GPU, no NCCL"
+_LIGHT = "rankstep's CPU worker over gloo"
+_REAL = (
+    "vLLM's CPU worker and model runner over gloo, with plain torch for its kernels; "
+    "tokens checked against transformers"
+)
 
 
 class CpuTarget(Target):
-    """The installed vLLM on this machine, with rankstep's worker."""
-
-    evidence = (
-        "real vLLM client, coordinator, engines, scheduler and executor; "
-        "rankstep's CPU worker over gloo; no GPU, no NCCL"
-    )
-    offers = CPU_CLUSTER
+    """The installed vLLM on this machine, with the light worker or vLLM's own CPU worker."""
 
     def __init__(self, options: Options, version: str) -> None:
         self.options, self.tested = options, f"vLLM {version}"
-        self.known_to_fail = [
-            name
-            for name, status in stock_statuses().items()
-            if status is Status.EXPOSED
-            and (options.async_scheduling or not RUNNABLE[name].needs_async_scheduling)
-        ]
+        self.evidence = _EVIDENCE.format(_REAL if options.real_worker else _LIGHT)
+        self.offers = cpu_offers(real_worker=options.real_worker)
+        self.known_to_fail = known_to_fail(options)
 
     def open(self, runner: ArmRunner) -> Session:
         return _CpuSession(runner)
@@ -62,6 +58,7 @@ class _CpuSession(Session):
 
     def __init__(self, runner: ArmRunner) -> None:
         self._runner, self._started, self._checker = runner, False, Checker()
+        self._reference = make_reference(runner.options)
 
     def start(self, scenario: str) -> None:
         runner = self._runner
@@ -76,7 +73,7 @@ class _CpuSession(Session):
     @contextmanager
     def begin(self, scenario: str, history: Path, options: Options) -> Iterator[Watch]:
         self._cluster.run(scenario, history, options)
-        self._checker, silence = Checker(), HangWatch()
+        self._checker, silence = Checker(self._reference), HangWatch()
         planned = RUNNABLE[scenario].planned_cycles(options)
         yield Watch(
             scenario, planned, self._checker, lambda up: self._notice(up, silence, history), silence
@@ -92,7 +89,8 @@ class _CpuSession(Session):
 
     def conduct(self, scenario: str, runner: ArmRunner) -> None:
         if scenario == DIFFERENTIAL.name:
-            runner.add(run_differential(self._part, runner.arm, runner.options, runner.folder.path))
+            options = runner.options_for(scenario)
+            runner.add(run_differential(self._part, runner.arm, options, runner.folder.path))
         elif runner.judge(scenario).verdict.failed and RUNNABLE[scenario].replay:
             self._shrink(scenario, self._checker.plan)
 

@@ -1,13 +1,10 @@
-"""The device worker of the CPU cluster."""
+"""The light worker of the CPU cluster."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,20 +14,18 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker import worker_base
 
 from rankstep.engines.vllm import worker_calls
-from rankstep.stress.history import Writer
 from rankstep.stress.vllm import model
 from rankstep.stress.vllm.cpu import probe
 from rankstep.stress.vllm.cpu.batch import Batch
 from rankstep.stress.vllm.cpu.device import DeviceQueue
-from rankstep.stress.vllm.cpu.effects import EffectHooks
 from rankstep.stress.vllm.cpu.environment import (
     BLOCK_SIZE,
     FORWARD_MS_VARIABLE,
-    LAYOUT,
     MAX_MODEL_LENGTH,
     MAX_SEQUENCES,
 )
 from rankstep.stress.vllm.cpu.moe import ExpertShard
+from rankstep.stress.vllm.hooks.effects import EffectHooks
 
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
 # Room for four sequences at full length, or all at the usual, and vLLM's null block.
@@ -48,17 +43,11 @@ class HarnessWorker(EffectHooks, worker_base.WorkerBase):  # type: ignore[misc]
         parallel = self.parallel_config
         self.device = torch.device("cpu")
         tp, pp = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-        self._dp_rank, self._stage = parallel.data_parallel_rank, self.rank // tp
+        self._stage = self.rank // tp
         self._is_last_stage = self._stage == pp - 1
-        self._worker_number, self._workers_of_rank = self.rank, tp * pp
         self._forward_seconds = int(os.environ.get(FORWARD_MS_VARIABLE, 0)) / 1000 / pp
         self._device_queue = DeviceQueue()
-        self._next_wake_fails = False
-        self._history = Writer(Path(os.devnull))
         self._sampled: Any = None
-        self._released: set[str] = set()
-        self._latch_after = {}
-        self._forwards = 0
         workers = parallel.data_parallel_size * tp * pp
         # The ranks of a dense model are each alone, and would all pick the same port.
         if workers == 1:
@@ -69,11 +58,11 @@ class HarnessWorker(EffectHooks, worker_base.WorkerBase):  # type: ignore[misc]
             dist.init_process_group(
                 "gloo",
                 init_method=f"tcp://{address}:{parallel.get_next_dp_init_port()}",
-                rank=self._dp_rank * tp * pp + self.rank,
+                rank=parallel.data_parallel_rank * tp * pp + self.rank,
                 world_size=workers,
             )
-        if Path(LAYOUT).exists():
-            probe.introduce_worker(Path.cwd(), self._dp_rank)
+        self.set_up_hooks(dist.group.WORLD)
+        probe.introduce_worker(self._dp_rank)
 
     def load_model(self, **_: Any) -> None:
         parallel, workers = self.parallel_config, range(dist.get_world_size())
@@ -162,19 +151,12 @@ class HarnessWorker(EffectHooks, worker_base.WorkerBase):  # type: ignore[misc]
         self._device_queue.launch(on_device)
 
     def sleep(self, level: int = 1) -> None:
-        self._effect("sleep")
-        self.discard(("weights", "kv_cache"))
+        super().sleep(level)
+        self._batch.forget_cache()
 
     def discard(self, tags: Iterable[str]) -> None:
         self._released |= set(tags)
         self._batch.forget_cache()
-
-    def wake_up(self, tags: list[str] | None = None) -> None:
-        if self._next_wake_fails:
-            self._next_wake_fails = False
-            raise MemoryError("no room to wake up")
-        self._effect(f"wake {tags}")
-        self._released -= set(tags or self._released)
 
     def checkpoint_prepare(self) -> None:
         """There is no device state to save."""
@@ -185,20 +167,19 @@ class HarnessWorker(EffectHooks, worker_base.WorkerBase):  # type: ignore[misc]
     def has_incomplete_weight_update(self) -> bool:
         return False
 
-    def _touch_memory(self) -> None:
-        if self._released:
-            raise RuntimeError(f"a forward touched released memory: {sorted(self._released)}")
+    def begin_scenario(self, history: str) -> None:
+        self.set_device_lag("0")
+        super().begin_scenario(history)
 
-    @contextmanager
-    def _forward(self, place: str) -> Iterator[None]:
-        self._touch_memory()
-        with self._history.inside(self._dp_rank, place):
-            if self._forward_seconds:
-                time.sleep(self._forward_seconds)
-            yield
-        self._forwards += 1
-        if latch := self._latch_after.pop(self._forwards, None):
-            self.hold_at_latch(latch)
+    def set_device_lag(self, seconds: str) -> None:
+        self._device_queue.synchronize()
+        self._device_queue.lag = float(seconds)
+
+    def _load(self, version: int) -> None:
+        self._shard.load(version)
+
+    def _update(self, version: int) -> None:
+        self._shard.update(version)
 
 
 def _output(tokens: dict[str, list[int]]) -> Any:

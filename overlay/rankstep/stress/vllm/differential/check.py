@@ -22,12 +22,12 @@ _PLANS_FOR_EACH_SHUTDOWN = 200
 
 
 def run_differential(
-    run: Callable[..., Checker], arm: str, options: Options, folder: Path
+    run: Callable[..., Checker], arm: str, options: Options, folder: Path, *, shut_down: bool = True
 ) -> Result:
     """`run` runs one part, and returns its checker. Stock has to be the first arm."""
     parts: list[Result] = []
     lost: list[str] = []
-    for checker in _run_parts(run, options):
+    for checker in _run_parts(run, options, shut_down):
         parts.append(part := checker.result())
         if arm != STOCK and part.verdict.failed:
             return _sum(parts, part.verdict, part.findings, replay=_replay(checker.plan, options))
@@ -47,10 +47,10 @@ def run_differential(
     return _sum(parts, Verdict.HOLDS, [], cycles=len(pairs), outcome=outcome)
 
 
-def _run_parts(run: Callable[..., Checker], options: Options) -> Iterator[Checker]:
+def _run_parts(run: Callable[..., Checker], options: Options, shut_down: bool) -> Iterator[Checker]:
     """After a plan that hangs or kills the group, a new cluster goes on with the next."""
     plans = options.cycles or (1 if options.plan else DIFFERENTIAL.default_cycles)
-    shutdowns = math.ceil(plans / _PLANS_FOR_EACH_SHUTDOWN)
+    shutdowns = math.ceil(plans / _PLANS_FOR_EACH_SHUTDOWN) * shut_down
     if options.plan:
         plans, shutdowns = (0, plans) if "sigterm" in options.plan else (plans, 0)
     number = 1

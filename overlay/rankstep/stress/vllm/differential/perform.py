@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -14,7 +13,6 @@ from rankstep.stress.history import Event, Reader
 from rankstep.stress.vllm import model
 from rankstep.stress.vllm.differential.calls import NAMES, call_for
 from rankstep.stress.vllm.differential.steps import MarkedStep, parse_steps
-from rankstep.stress.vllm.gates import new_latch
 from rankstep.stress.vllm.group import Group
 
 CALLS_OVERLAP = "calls-overlap"
@@ -49,7 +47,7 @@ class _Performance:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._latch = new_latch()
+        self._latch = group.new_latch()
         self._calls: list[asyncio.Task[bool]] = []
         self._answers: dict[str, str] = {}
         # By id: the step, and the weights that it is due to meet; None if an update crosses it.
@@ -72,7 +70,7 @@ class _Performance:
             case "release":
                 await asyncio.sleep(_DELIVERY_SECONDS)
                 self._latch.unlink(missing_ok=True)
-                self._latch = new_latch()
+                self._latch = group.new_latch()
             case "join":
                 await asyncio.gather(*self._calls)
             case "drain":
@@ -80,7 +78,7 @@ class _Performance:
             case "sigterm":
                 self._shut_down = True
                 for rank in range(group.dp):
-                    os.kill(group.pids("engine", rank)[0], signal.SIGTERM)
+                    group.signal(group.processes("engine", rank)[0], signal.SIGTERM)
             case _:
                 await self._call(number, step)
 
@@ -110,7 +108,7 @@ class _Performance:
             elif event["kind"] == "finish":
                 label, version = self._requests[event["id"]]
                 tokens = event["tokens"][:_TOKENS_KEPT]
-                due = None if version is None else self._reference(version, len(tokens))
+                due = self._due(version, len(tokens))
                 requests[label] = {"outcome": event["outcome"], "tokens": tokens, "due": due}
         return {"answers": self._answers, "requests": requests, "effects": effects}
 
@@ -156,11 +154,11 @@ class _Performance:
         # Either way it has left before the next step, so that both arms send in one order.
         await (call if step.awaited else _until(lambda: call.done() or unanswered.keys() - earlier))
 
-    def _reference(self, version: int, count: int) -> list[int]:
-        context = model.prompt(0, _PROMPT_LENGTH)
-        for _ in range(count):
-            context.append(model.next_token(context, [version] * self._group.dp))
-        return context[_PROMPT_LENGTH:]
+    def _due(self, version: int | None, count: int) -> list[int] | None:
+        reference = self._group.reference
+        if version is None or reference is None:
+            return None
+        return reference.continuation(model.prompt(0, _PROMPT_LENGTH), count, version)
 
 
 async def _until(condition: Callable[[], object]) -> None:

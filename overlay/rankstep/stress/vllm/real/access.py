@@ -11,6 +11,9 @@ from urllib.parse import urlsplit
 from rankstep.errors import UsageError
 from rankstep.stress.vllm.real.prompts import Prompt
 
+# The route by which a scenario is run inside a launched API server.
+INSIDE_PATH = "/rankstep/scenario"
+
 
 @dataclass(frozen=True)
 class Access:
@@ -28,6 +31,12 @@ class Workload:
     # The user's own method and its arguments, in the place of rankstep's all-reduce.
     rpc: Sequence[str] = ()
     prompts: Sequence[Prompt] = field(default=(), repr=False)
+    # Whether rankstep's all-reduce leaves the devices alone, because one is nearly full.
+    on_host: bool = False
+
+    def update_words(self, version: str) -> Sequence[str]:
+        own = ["rankstep_all_reduce", version, str(self.megabytes)]
+        return self.rpc or own + ["host"] * self.on_host
 
 
 def make_access(api_key: str, ca_file: Path | None, insecure: bool) -> Access:

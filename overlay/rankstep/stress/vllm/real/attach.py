@@ -33,7 +33,7 @@ class AttachedTarget(Target):
         self.records = read_record_folder()
         self.deployment, self.ranks = asyncio.run(self._examine())
         layout, arm = self.deployment.layout, OVERLAY if self.deployment.fixes else STOCK
-        self.tested, self.evidence = f"vLLM {self.deployment.version}", self.deployment.evidence
+        self.tested, self.evidence = f"vLLM {self.deployment.version}", self.deployment.evidence()
         self.offers = TOPOLOGIES[layout.topology].offers
         fitting = [name for name in options.scenarios if not SCENARIOS[name].lacks(self.offers)]
         self.options = replace(options, scenarios=tuple(fitting), arms=(arm,), **vars(layout))

@@ -7,16 +7,19 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from rankstep.engines.vllm.hazards import HAZARDS
 from rankstep.errors import UsageError
 from rankstep.exposure import find_package
 from rankstep.stress.harness import known_names, refuse_options, require_harness, split_words
 from rankstep.stress.options import Options
-from rankstep.stress.target import Target
+from rankstep.stress.target import Feature, Target
 from rankstep.stress.values import megabytes
-from rankstep.stress.vllm.layout import ATTACHED, LAUNCHED
+from rankstep.stress.vllm.layout import ATTACHED, GATED, LAUNCHED
 from rankstep.stress.vllm.real.access import Access, Workload, make_access, server_url
 from rankstep.stress.vllm.real.prompts import read_prompts
-from rankstep.stress.vllm.scenarios import SCENARIOS
+from rankstep.stress.vllm.scenarios import OFFERED, SCENARIOS, absent_hazards
+from rankstep.stress.vllm.scenarios.hammer import HAMMER
+from rankstep.stress.vllm.scenarios.scenario import Scenario
 
 OPTIONS = (
     "url",
@@ -28,7 +31,7 @@ OPTIONS = (
     "update_mb",
     "prompts",
 )
-LAUNCH_OPTIONS = ("node", "address", "cpu_workers")
+LAUNCH_OPTIONS = ("node", "address", "cpu_workers", "one_gpu")
 _DEFAULT_MEGABYTES = 64
 _DEFAULT_CYCLES = 200
 # The harness chooses these, or has an option of its own for them.
@@ -46,6 +49,13 @@ def add_flags(parser: argparse.ArgumentParser, *, attaching: bool) -> None:
     add(
         "--cpu-workers", action="store_true", help="launch rankstep's tiny model instead of --model"
     )
+    add(
+        "--worker",
+        type=str.lower,
+        choices=("light", "real"),
+        help="on the CPU: rankstep's light worker (default), or vLLM's own with its model runner",
+    )
+    add("--one-gpu", action="store_true", help="put all ranks of --model on one GPU")
     add("--address", metavar="HOST", help="this machine, as the other nodes reach it")
     add("--update-mb", type=megabytes, metavar="MB", help="the size of the update (default: 64)")
     if not attaching:
@@ -61,14 +71,8 @@ def add_flags(parser: argparse.ArgumentParser, *, attaching: bool) -> None:
 
 def stress_target(arguments: argparse.Namespace, options: Options) -> Target:
     refuse_options(arguments, ("topology", "control", "plan"), "is for the CPU cluster")
-    offers = ATTACHED if arguments.url else LAUNCHED
-    fitting = [name for name, scenario in SCENARIOS.items() if not scenario.lacks(offers)]
-    names = known_names(arguments.scenarios, SCENARIOS) + fitting * arguments.all
-    if unfit := [name for name in names if name not in fitting]:
-        raise UsageError(f"{unfit[0]} needs the CPU cluster; use {', '.join(fitting)}")
-    names = names or [name for name in fitting if SCENARIOS[name].by_default]
-    cycles = options.cycles or (None if options.seconds else _DEFAULT_CYCLES)
-    options = replace(options, scenarios=tuple(dict.fromkeys(names)), cycles=cycles)
+    offers = ATTACHED if arguments.url else _launch_offers(arguments)
+    options = _with_scenarios(arguments, options, offers)
     key = arguments.api_key or os.environ.get("VLLM_API_KEY", "")
     access = make_access(key, arguments.ca_file, arguments.insecure)
     if arguments.rpc:
@@ -79,13 +83,58 @@ def stress_target(arguments: argparse.Namespace, options: Options) -> Target:
         read_prompts(arguments.prompts) if arguments.prompts else (),
     )
     require_harness()
-    return (_attach if arguments.url else _launch)(arguments, options, access, workload)
+    if arguments.url:
+        return _attach(arguments, options, access, workload)
+    return _launch(arguments, options, offers, access, workload)
+
+
+def uses_ray(arguments: argparse.Namespace) -> bool:
+    """Ray's processes are no children of a node's agent, so they can have no gates."""
+    return any(word.rpartition("=")[2] == "ray" for word in arguments.engine_words)
+
+
+def _launch_offers(arguments: argparse.Namespace) -> frozenset[Feature]:
+    if uses_ray(arguments):
+        return LAUNCHED
+    is_light = arguments.cpu_workers and arguments.worker != "real"
+    return LAUNCHED | GATED | (set() if is_light else {Feature.MODEL_RUNNER})
+
+
+def _with_scenarios(
+    arguments: argparse.Namespace, options: Options, offers: frozenset[Feature]
+) -> Options:
+    def misfit(scenario: Scenario) -> str | None:
+        if scenario.least_tp > options.tp:
+            return f"--tp {scenario.least_tp}"
+        return next((feature.value for feature in scenario.lacks(offers)), None)
+
+    named = known_names(arguments.scenarios, OFFERED)
+    fitting = [name for name, scenario in SCENARIOS.items() if not misfit(scenario)]
+    for name in named:
+        if need := misfit(OFFERED[name]):
+            raise UsageError(f"{name} needs {need}; here use {', '.join(fitting)}")
+    # This Python's vLLM says nothing about that of a container on the first node.
+    absent = absent_hazards() if not (arguments.node or [""])[0] and find_package("vllm") else set()
+    tour = {hazard.id for hazard in HAZARDS} - absent | {HAMMER.name}
+    more = [name for name in fitting if arguments.all or (name in tour and not named)]
+    # A length is for the random traffic, and for what the user has named.
+    gated = [name for name in (*more, *named) if Feature.GATES in OFFERED[name].needs]
+    has_length = options.cycles or options.seconds
+    brief = [name for name in gated if name not in named or not has_length]
+    return replace(
+        options,
+        scenarios=tuple(dict.fromkeys(named + more)),
+        cycles=options.cycles or (None if options.seconds else _DEFAULT_CYCLES),
+        at_own_length=options.at_own_length or tuple(brief),
+    )
 
 
 def bench_target(arguments: argparse.Namespace, options: Options) -> Target:
     refuse_options(arguments, ("topology",), "is for the CPU cluster")
     access = make_access(os.environ.get("VLLM_API_KEY", ""), None, False)
-    return _launch(arguments, options, access, Workload(arguments.update_mb or _DEFAULT_MEGABYTES))
+    workload = Workload(arguments.update_mb or _DEFAULT_MEGABYTES)
+    # Gates would slow each forward.
+    return _launch(arguments, options, LAUNCHED, access, workload)
 
 
 def _attach(
@@ -93,7 +142,17 @@ def _attach(
 ) -> Target:
     from rankstep.stress.vllm.real.attach import AttachedTarget
 
-    others = ("model", "stock", "compare", "dp", "tp", "pp", "forward_ms", *LAUNCH_OPTIONS)
+    others = (
+        "model",
+        "stock",
+        "compare",
+        "dp",
+        "tp",
+        "pp",
+        "forward_ms",
+        "worker",
+        *LAUNCH_OPTIONS,
+    )
     refuse_options(arguments, others, "does not go with --url: a running server is as it is")
     urls = list(dict.fromkeys(map(server_url, arguments.url)))
     if not arguments.allow_disruption:
@@ -109,21 +168,33 @@ def _attach(
 
 
 def _launch(
-    arguments: argparse.Namespace, options: Options, access: Access, workload: Workload
+    arguments: argparse.Namespace,
+    options: Options,
+    offers: frozenset[Feature],
+    access: Access,
+    workload: Workload,
 ) -> Target:
+    from rankstep.stress.vllm.real.deploy import Launch
     from rankstep.stress.vllm.real.launch import LaunchedTarget
 
+    on_cpu = arguments.cpu_workers or options.real_worker
     if arguments.cpu_workers:
         refuse_options(arguments, ("model",), "does not go with --cpu-workers, which has its own")
-    else:
-        refuse_options(arguments, ("forward_ms",), "is for CPU workers")
+    elif arguments.worker == "light":
+        raise UsageError("--worker light cannot run --model; use --cpu-workers")
+    if not arguments.cpu_workers or options.real_worker:
+        refuse_options(arguments, ("forward_ms",), "is for the light worker")
     nodes = [split_words("--node", node) for node in arguments.node or [""]]
-    if (arguments.cpu_workers or not nodes[0]) and find_package("vllm") is None:
+    if (on_cpu or not nodes[0]) and find_package("vllm") is None:
         raise UsageError("vLLM is not installed for this Python")
     if options.dp < 2 or options.dp % len(nodes):
         raise UsageError(f"--dp must be 2 or more, and a multiple of the {len(nodes)} nodes")
     if len(nodes) > 1 and not arguments.address:
         raise UsageError("several nodes need --address, by which they reach this machine")
+    if arguments.one_gpu:
+        others = ("node", "address", "tp", "pp", "cpu_workers", "worker")
+        refuse_options(arguments, others, "does not go with --one-gpu")
+        nodes = [[]] * options.dp
     for word in arguments.engine_words:
         flag = word.partition("=")[0].replace("_", "-")
         if flag in _TAKEN:
@@ -131,5 +202,5 @@ def _launch(
         if flag in ("--data-parallel-size", "-dp") and (nodes[1:] or arguments.cpu_workers):
             raise UsageError(f"give {flag} as --dp, before --")
     options, words = replace(options, record=True), arguments.engine_words
-    address, cpu_workers = arguments.address, arguments.cpu_workers
-    return LaunchedTarget(options, words, nodes, address, cpu_workers, access, workload)
+    launch = Launch(options, words, nodes, arguments.address, on_cpu, arguments.one_gpu)
+    return LaunchedTarget(launch, offers, access, workload)

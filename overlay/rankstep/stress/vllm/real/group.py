@@ -10,23 +10,30 @@ from typing import Any
 
 import aiohttp
 
-from rankstep.stress.vllm.group import Group
+from rankstep.stress.processes.latches import new_latch
+from rankstep.stress.processes.line import Line
+from rankstep.stress.vllm.group import Group, Process
 from rankstep.stress.vllm.layout import Layout
 from rankstep.stress.vllm.real.access import Workload
 from rankstep.stress.vllm.real.prompts import Prompt
-from rankstep.stress.vllm.servers.http import HttpError, HttpServer
-from rankstep.stress.vllm.servers.server import Chunk
+from rankstep.stress.vllm.real.quiet_run import QuietRun
+from rankstep.stress.vllm.servers.http import HttpError
+from rankstep.stress.vllm.servers.server import Chunk, Server
 
 # A server's message about a request can quote the prompt, so only these words are passed on.
 _CAUSES = ("is paused", "context length", "model length", "out of vocabulary", "EngineCore")
+_REQUESTS_FOR_A_CHECK = 100
 
 
 class RealGroup(Group):
-    """A group whose workers are the user's."""
+    """A group whose workers are the user's. No prompt or token enters its history."""
+
+    # Set where the weights stay as they are, and the workers can score a token.
+    quiet_run: QuietRun | None = None
 
     def __init__(
         self,
-        servers: Sequence[HttpServer],
+        servers: Sequence[Server],
         layout: Layout,
         history_path: Path,
         workload: Workload,
@@ -37,19 +44,6 @@ class RealGroup(Group):
         shuffled = random.Random(seed).sample(list(workload.prompts), len(workload.prompts))
         self._prompts = itertools.cycle(shuffled)
 
-    async def update(
-        self, version: int | None = None, method: str = "", ballast: int = 0, **how: Any
-    ) -> bool:
-        number = version or next(self.versions)
-        words = self._workload.rpc or ("rankstep_all_reduce", number, self._workload.megabytes)
-        return await self.call(
-            "collective_rpc", lambda s: s.rpc(*map(str, words)), version=number, **how
-        )
-
-    async def rpc(self, method: str, *args: str, timeout: float | None = None, **how: Any) -> bool:
-        """The scenarios' other RPCs are the CPU worker's. Here each is one more update."""
-        return await self.update(**how)
-
     def prompt(self, topic: int, length: int) -> Prompt:
         return next(self._prompts, None) or super().prompt(topic, length)
 
@@ -57,13 +51,61 @@ class RealGroup(Group):
         if isinstance(error, aiohttp.ClientError):
             self.history.record("died", error=f"a server no longer answers ({error})")
 
-    async def _follow(self, request_id: str, chunks: Any) -> None:
-        await super()._follow(request_id, self._without_content(chunks))
+    async def check_tokens(self, *, last: bool) -> None:
+        if self.quiet_run and (last or len(self.quiet_run.waiting) >= _REQUESTS_FOR_A_CHECK):
+            await self.drain()
+            try:
+                await self.quiet_run.check(self.history)
+            except (aiohttp.ClientError, HttpError) as error:
+                self.note_error(error)
+                self.expect(False, f"the quiet run failed: {_without_prompt(error)}")
+            await self.silence()
 
-    async def _without_content(self, chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
+    async def _follow(self, request_id: str, prompt: Prompt, chunks: Any) -> None:
+        await super()._follow(request_id, prompt, self._without_content(request_id, prompt, chunks))
+
+    async def _without_content(
+        self, request_id: str, prompt: Prompt, chunks: AsyncIterator[Chunk]
+    ) -> AsyncIterator[Chunk]:
+        seen: list[int] = []
         try:
             async for tokens, reason in chunks:
+                seen += tokens
                 yield [0] * len(tokens), reason
         except HttpError as error:
-            causes = [words for words in _CAUSES if words in str(error)]
-            raise RuntimeError(" ".join([f"status {error.status}", *causes])) from None
+            raise RuntimeError(_without_prompt(error)) from None
+        if self.quiet_run:
+            self.quiet_run.waiting.append((request_id, prompt, seen))
+
+
+class UngatedGroup(RealGroup):
+    """One whose workers have no hooks, and know only the update."""
+
+    async def update(
+        self, version: int | None = None, method: str = "", ballast: int = 0, **how: Any
+    ) -> bool:
+        number = version or next(self.versions)
+        words = self._workload.update_words(str(number))
+        return await self.call("collective_rpc", lambda s: s.rpc(*words), version=number, **how)
+
+    async def rpc(self, method: str, *args: str, timeout: float | None = None, **how: Any) -> bool:
+        """Each of the scenarios' other RPCs is one more update."""
+        return await self.update(**how)
+
+
+class GatedGroup(RealGroup):
+    """One whose workers have the hooks. Its signals go through the switchboard to any node."""
+
+    def take_gates(self, line: Line, latches: Path, processes: Sequence[Process]) -> None:
+        self._line, self._latches, self._processes = line, latches, processes
+
+    def signal(self, process: Process, number: int) -> None:
+        self._line.ask("signal", node=process["node"], pid=process["pid"], number=number)
+
+    def new_latch(self) -> Path:
+        return new_latch(self._latches)
+
+
+def _without_prompt(error: Exception) -> str:
+    causes = [words for words in _CAUSES if words in str(error)]
+    return " ".join([f"status {getattr(error, 'status', 0)}", *causes])

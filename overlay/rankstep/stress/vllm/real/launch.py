@@ -1,148 +1,196 @@
-"""`--model`: starts `vllm serve` on one node or several, afresh for each arm and after a hang."""
+"""`--model`: `vllm serve` on one node or several, started afresh for each arm and after a hang."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
-import shutil
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
+
+import aiohttp
 
 from rankstep.errors import UsageError
-from rankstep.stress.arms import RECORDS, also_for_ray, arm_variables
+from rankstep.stress.arms import RECORDS
 from rankstep.stress.options import STOCK, Options
-from rankstep.stress.processes.ports import free_ports
-from rankstep.stress.processes.tree import ProcessTree
+from rankstep.stress.processes.line import dial
 from rankstep.stress.runner import ArmRunner
-from rankstep.stress.target import Session, Target
-from rankstep.stress.vllm.cpu import environment as cpu
-from rankstep.stress.vllm.layout import LAUNCHED
-from rankstep.stress.vllm.real.access import Access, Workload
+from rankstep.stress.target import Feature, Session, Target
+from rankstep.stress.vllm import model
+from rankstep.stress.vllm.differential.check import run_differential
+from rankstep.stress.vllm.real.access import INSIDE_PATH, Access, Workload
+from rankstep.stress.vllm.real.deploy import Launch, Running
+from rankstep.stress.vllm.real.group import GatedGroup, RealGroup
 from rankstep.stress.vllm.real.preflight import examine
+from rankstep.stress.vllm.real.quiet_run import QuietRun
 from rankstep.stress.vllm.real.session import ServerSession
-from rankstep.stress.vllm.servers.http import HttpServer
+from rankstep.stress.vllm.scenarios import RUNNABLE, known_to_fail
+from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL
+from rankstep.stress.vllm.scenarios.dummy_spoils_cache import DUMMY_SPOILS_CACHE
+from rankstep.stress.vllm.servers.http import HttpError
 
 _START_SECONDS = 3600
-# Time for srun or vLLM to take their own processes along.
-_GRACE_SECONDS = 5
+_WARM_UP_SECONDS = 600
+# Longer than the gap between two forwards of a wave.
+_IDLE_SECONDS = 0.5
 
 
 @dataclass
 class LaunchedTarget(Target):
     """Servers that the harness starts itself, with the user's model or with CPU workers."""
 
-    options: Options
-    engine_words: Sequence[str]
-    # For each node, the words that run a command there.
-    nodes: Sequence[Sequence[str]]
-    address: str | None
-    cpu_workers: bool
+    launch: Launch
+    offers: frozenset[Feature]
     access: Access
     workload: Workload
 
     tested = "vLLM"
     evidence = "no server came up"
-    offers = LAUNCHED
+
+    def __post_init__(self) -> None:
+        self.options = self.launch.options
+        self.start_seconds = 30 if self.launch.on_cpu else 120
 
     def open(self, runner: ArmRunner) -> Session:
         return _LaunchedSession(self, runner)
 
-    def _commands(self, serve: Sequence[str], port: int, rpc_port: int) -> list[list[str]]:
-        """One for each node. The user's words come last, and so win."""
-        options = self.options
-        per_node = options.dp // len(self.nodes)
-        shared = [*serve, "--enable-expert-parallel", f"--data-parallel-size={options.dp}"]
-        shared += [f"--tensor-parallel-size={options.tp}"]
-        shared += [f"--pipeline-parallel-size={options.pp}"] * (options.pp > 1)
-        shared += ["--no-async-scheduling"] * (not options.async_scheduling)
-        if len(self.nodes) > 1:
-            shared += [f"--data-parallel-size-local={per_node}"]
-            shared += [
-                f"--data-parallel-address={self.address}",
-                f"--data-parallel-rpc-port={rpc_port}",
-            ]
-        # On loopback, because anyone who reaches the control routes can stop the server.
-        roles = [["--host=127.0.0.1", f"--port={port}"]]
-        roles += [
-            ["--headless", f"--data-parallel-start-rank={node * per_node}"]
-            for node in range(1, len(self.nodes))
-        ]
-        return [[*shared, *role, *self.engine_words] for role in roles]
-
-    @contextlib.contextmanager
-    def serving(self, arm: str, arm_folder: Path) -> Iterator[tuple[str, ProcessTree]]:
-        options = self.options
-        variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
-        serve, scratch = ["vllm", "serve", str(options.model)], arm_folder / "scratch"
-        if self.cpu_workers:
-            scratch.mkdir(mode=0o700)
-            variables |= cpu.prepare_for_launch(scratch, options, one_host=len(self.nodes) == 1)
-            command = [sys.executable, "-m", "rankstep.stress.vllm.cpu.command"]
-            serve = [*command, "serve", str(scratch / cpu.MODEL_FOLDER)]
-        elif not self.nodes[0]:
-            serve[:1] = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
-        variables = also_for_ray(variables | arm_variables(arm, arm_folder / RECORDS))
-        port, rpc_port = free_ports(2)
-        settings = ["env", *(f"{name}={value}" for name, value in variables.items())]
-        commands = self._commands(serve, port, rpc_port)
-        whole = [
-            [*node, *settings, *words] for node, words in zip(self.nodes, commands, strict=True)
-        ]
-        tree = ProcessTree(whole, None, os.environ, arm_folder / "vllm.log")
-        try:
-            yield f"http://127.0.0.1:{port}", tree
-        finally:
-            tree.close(_GRACE_SECONDS)
-            shutil.rmtree(scratch, ignore_errors=True)
+    def setup_for(self, scenario: str) -> int | None:
+        """The number of API servers that it needs. None leaves that to the user."""
+        needs = RUNNABLE[scenario].needs
+        return 2 if Feature.TWO_API_SERVERS in needs else 1 if Feature.GATES in needs else None
 
 
 class _LaunchedSession(ServerSession):
     """One arm's `vllm serve`, which is started afresh after a failure."""
 
-    _tree: ProcessTree
+    _server: Running
 
     def __init__(self, target: LaunchedTarget, runner: ArmRunner) -> None:
         super().__init__(runner, target.access, target.workload, runner.arm_folder / RECORDS)
         self._target, self._started = target, contextlib.ExitStack()
+        self._gated, self._checks_tokens = Feature.GATES in target.offers, False
 
     def start(self, scenario: str) -> None:
         self.disconnect()
         self._started.close()
-        arm, folder, model = self.runner.arm, self.runner.folder, self.runner.options.model
-        self.runner.display.starting(arm, f"vllm serve {model or 'with CPU workers'}")
-        url, self._tree = self._started.enter_context(
-            self._target.serving(arm, self.runner.arm_folder)
-        )
-        self.connect([url])
-        self.complete(_wait_until_up(self.servers[0], self._tree))
-        if cause := self.cause_of_death():
-            raise UsageError(f"vLLM failed to start: {cause}")
-        deployment = self.complete(examine(self.servers, self.workload))
-        folder.tested, folder.evidence = f"vLLM {deployment.version}", deployment.evidence
-        self.introduce(deployment)
-        if arm != STOCK and not deployment.fixes:
+        runner, target = self.runner, self._target
+        what = runner.options.model or "with CPU workers"
+        runner.display.starting(runner.arm, f"vllm serve {what}")
+        api_servers = target.setup_for(scenario)
+        starting = target.launch.start(runner.arm, runner.arm_folder, api_servers)
+        self._server = self._started.enter_context(starting)
+        self.connect([self._server.url])
+        self._unless_dead(self.servers[0].wait_until_up(), "start", _START_SECONDS)
+        self.introduce(deployment := self.complete(examine(self.servers, self.workload)))
+        if runner.arm != STOCK and not deployment.fixes:
             raise UsageError(f"the overlay is not on: {'; '.join(deployment.who_runs_what())}")
+        if deployment.version == runner.folder.environment.get("vllm"):
+            # Whether a damaged cache changes a token depends on the model.
+            target.known_to_fail = set(known_to_fail(runner.options)) - {DUMMY_SPOILS_CACHE.name}
+        if self._gated:
+            self._unless_dead(self._warm_up(api_servers or 0), "warm up", _WARM_UP_SECONDS)
+        runner.folder.tested = f"vLLM {deployment.version}"
+        runner.folder.evidence = deployment.evidence(checks_tokens=self._checks_tokens)
+        if target.launch.one_gpu:
+            runner.folder.evidence += "; the ranks share one GPU, and NCCL uses sockets"
+
+    def conduct(self, scenario: str, runner: ArmRunner) -> None:
+        if scenario != DIFFERENTIAL.name:
+            super().conduct(scenario, runner)
+            return
+        options = runner.options_for(scenario)
+        # A shutdown would cost a start of the user's model.
+        runner.add(
+            run_differential(self.part, runner.arm, options, runner.folder.path, shut_down=False)
+        )
+
+    @contextlib.contextmanager
+    def running(self, scenario: str, history: Path, options: Options) -> Iterator[Awaitable[None]]:
+        if not self._gated:
+            with super().running(scenario, history, options) as run:
+                yield run
+            return
+        switchboard, layout = self._server.switchboard, self.deployment.layout
+        # The ranks' forwards can be compared only if all are counted from the same one.
+        self._unless_dead(self._until_idle(), "come to rest", _WARM_UP_SECONDS)
+        with switchboard.recording(history), contextlib.closing(dial(*switchboard.number)) as line:
+            if Feature.FRONT_END in RUNNABLE[scenario].needs:
+                yield self._run_inside(scenario, history, options)
+                return
+            group = GatedGroup(self.servers, layout, history, self.workload, options.seed)
+            group.take_gates(line, self._server.scratch, switchboard.processes)
+            with self.running_here(scenario, self._checked(group), options) as run:
+                yield run
 
     def cause_of_death(self) -> str | None:
-        return None if self._tree.alive() else self._tree.cause_of_death()
+        return None if self._server.agents.alive() else self._server.agents.cause_of_death()
 
     def stop(self) -> None:
         with self._started:
             super().stop()
 
+    def _checked(self, group: RealGroup) -> RealGroup:
+        group.quiet_run = QuietRun(self.servers[0]) if self._checks_tokens else None
+        return group
 
-async def _wait_until_up(server: HttpServer, tree: ProcessTree) -> None:
-    starting, deadline = (
-        asyncio.create_task(server.wait_until_up()),
-        time.monotonic() + _START_SECONDS,
-    )
-    try:
-        while tree.alive() and not (await asyncio.wait([starting], timeout=0.2))[0]:
+    async def _warm_up(self, api_servers: int) -> None:
+        """What is slow only the first time would make a gate miss its race."""
+        [server], options = self.servers, self.runner.options
+        # The port answers as soon as one of them is up.
+        while (
+            sum(p["role"] == "API server" for p in self._server.switchboard.processes) < api_servers
+        ):
+            await asyncio.sleep(0.1)
+        await server.rpc("rankstep_take_hooks", *self.workload.update_words("{version}"))
+        await server.rpc("load_version", "0")
+        for rank in server.ranks:
+            async for _ in server.generate("warm-up", rank, model.prompt(0, 20), 4):
+                pass
+        # The light worker cannot score a token, and the user's own update may change the weights.
+        is_light = self._target.launch.on_cpu and not options.real_worker
+        self._checks_tokens = not (is_light or self.workload.rpc)
+        if self._checks_tokens:
+            try:
+                await server.gaps_to_likeliest(model.prompt(0, 20))
+            except HttpError as error:
+                self._checks_tokens = False
+                self.runner.display.say(f"tokens cannot be checked: {error}")
+
+    async def _until_idle(self) -> None:
+        while self._server.switchboard.quiet_seconds < _IDLE_SECONDS:
+            await asyncio.sleep(0.05)
+
+    async def _run_inside(self, scenario: str, history: Path, options: Options) -> None:
+        server = self._server
+        order = {
+            "scenario": scenario,
+            "options": asdict(options),
+            "layout": asdict(self.deployment.layout),
+            "history": str(history),
+            "latches": str(server.scratch),
+            "processes": server.switchboard.processes,
+            "url": server.url,
+            "api_key": self._target.access.api_key,
+            "checks_tokens": self._checks_tokens,
+        }
+        token = {"token": server.switchboard.number[-1]}
+        try:
+            await self.servers[0].send("POST", INSIDE_PATH, json=order, headers=token)
+        except (aiohttp.ClientError, HttpError) as error:
+            self.note_death(history, f"{error} (see {server.agents.log})")
+
+    def _unless_dead(self, work: Awaitable[Any], doing: str, seconds: float) -> None:
+        task, deadline = self.spawn(work), time.monotonic() + seconds
+        while not (task.done() or (cause := self.cause_of_death())):
             if time.monotonic() > deadline:
-                raise UsageError(f"vLLM did not start in {_START_SECONDS} s; see {tree.log}")
-    finally:
-        starting.cancel()
+                log = self._server.agents.log
+                raise UsageError(f"vLLM did not {doing} in {seconds} s; see {log}")
+            self.complete(asyncio.wait([task], timeout=0.2))
+        if not task.done():
+            raise UsageError(f"vLLM failed to {doing}: {cause}")
+        if isinstance(error := task.exception(), aiohttp.ClientError | HttpError):
+            cause = self._server.agents.cause_of_death()
+            raise UsageError(f"vLLM failed to {doing}: {error}; {cause}")
+        task.result()

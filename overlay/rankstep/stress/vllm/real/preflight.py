@@ -18,6 +18,8 @@ from rankstep.stress.vllm.real.access import Workload
 from rankstep.stress.vllm.servers.http import HttpError, HttpServer
 
 _SECONDS = 120
+# What the update may take of a device: a new NCCL communicator and the buffer.
+_UPDATE_MEGABYTES = 2048
 
 
 class _ServerFault(UsageError):
@@ -40,10 +42,16 @@ class Deployment:
         return list(sets.pop()) if len(sets) == 1 else []
 
     @property
-    def evidence(self) -> str:
+    def full_ranks(self) -> set[int]:
+        """Those with too little device memory for the update. rankstep 0.1 does not tell."""
+        free = [(worker["rank"], worker.get("free_megabytes")) for worker in self.workers]
+        return {rank for rank, size in free if size is not None and size < _UPDATE_MEGABYTES}
+
+    def evidence(self, *, checks_tokens: bool = False) -> str:
         places = {f"{w['device']} over {w['backend']}" for w in self.workers}
         workers = f"workers on {', '.join(sorted(places))}" if places else "unknown workers"
-        return f"vllm serve over HTTP, with {workers}; token values are not checked"
+        tokens = "checked against a quiet run" if checks_tokens else "not checked"
+        return f"vllm serve over HTTP, with {workers}; token values are {tokens}"
 
     def who_runs_what(self) -> list[str]:
         ranks = defaultdict(set)

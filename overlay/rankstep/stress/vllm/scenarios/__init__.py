@@ -7,7 +7,11 @@ import importlib
 import pkgutil
 from collections.abc import Iterator
 
+from rankstep.engines.vllm.exposure import stock_statuses
 from rankstep.engines.vllm.hazards import HAZARDS
+from rankstep.exposure import Status
+from rankstep.stress.options import Options
+from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL
 from rankstep.stress.vllm.scenarios.scenario import Scenario
 
 
@@ -26,3 +30,21 @@ def _order(scenario: Scenario) -> tuple[int, ...]:
 
 RUNNABLE = {scenario.name: scenario for scenario in sorted(_find(), key=_order)}
 SCENARIOS = {name: each for name, each in RUNNABLE.items() if not each.compares_arms}
+# Those that a user can name.
+OFFERED = SCENARIOS | {DIFFERENTIAL.name: DIFFERENTIAL}
+
+
+def known_to_fail(options: Options) -> list[str]:
+    """The scenarios that the installed vLLM must fail on stock."""
+    return [
+        name
+        for name, status in stock_statuses().items()
+        if status is Status.EXPOSED
+        and (options.async_scheduling or not RUNNABLE[name].needs_async_scheduling)
+    ]
+
+
+def absent_hazards() -> set[str]:
+    """Those that the installed vLLM does not have."""
+    absent = (Status.FIXED_UPSTREAM, Status.NOT_APPLICABLE)
+    return {hazard for hazard, status in stock_statuses().items() if status in absent}

@@ -37,7 +37,7 @@ def _scenario(
             errors = [answer for answer in observed["answers"].values() if "raises" in answer]
             group.expect(holds(observed) and not errors, f"unlike stock: {observed}")
 
-    needs = Feature.OWN_WORKER, Feature.FRONT_END, Feature.TOKEN_REFERENCE
+    needs = Feature.GATES, Feature.FRONT_END, Feature.TOKEN_REFERENCE
     return Scenario(name, summary, (CALLS_OVERLAP,), 1, cycle, needs, **more)
 
 
@@ -70,7 +70,6 @@ AS_ON_STOCK = (
         races=(POLLED_UNDER_LOAD,),
         default_cycles=1,
         cycle=_poll_under_load,
-        needs=(Feature.OWN_WORKER, Feature.FRONT_END),
     ),
     _scenario(
         "abort-cuts-wait",

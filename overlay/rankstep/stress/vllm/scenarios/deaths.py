@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
-import os
 import random
 import signal
 
 from rankstep.hazards import Change, Era
+from rankstep.stress.processes.latches import has_waiter
 from rankstep.stress.target import Feature
-from rankstep.stress.vllm.gates import delivery, new_latch
+from rankstep.stress.vllm.gates import delivery
 from rankstep.stress.vllm.group import Group, eventually
 from rankstep.stress.vllm.scenarios.scenario import Scenario
 
@@ -22,19 +21,23 @@ _PATIENCE_SECONDS = 24
 
 
 async def _kill(role: str, group: Group, rng: random.Random) -> None:
-    rank = rng.randrange(group.dp)
-    [victim, *_] = group.pids(role, None if role == "coordinator" else rank)
+    # vLLM watches only the engines of the front end's own node.
+    rank = rng.choice(
+        [r for r in range(group.dp) if not group.processes("engine", r)[0].get("node")]
+    )
+    [victim, *_] = group.processes(role, None if role == "coordinator" else rank)
     await group.settle()
     # A rank that is kept busy does not read the pause, which so cannot end before the kill.
-    latch = new_latch()
+    latch = group.new_latch()
+    latch.touch()
     busy = group.ask(rank, "collective_rpc", "hold_at_latch", None, (str(latch),))
     busy.add_done_callback(lambda call: call.cancelled() or call.exception())
-    held = await eventually(latch.exists)
+    held = await eventually(lambda: has_waiter(latch))
     pause = asyncio.create_task(group.pause("keep", may_fail_with=""))
     await delivery()
     if held and not pause.done():
         group.reached(KILLED_DURING_PAUSE)
-    os.kill(victim, signal.SIGKILL)
+    group.signal(victim, signal.SIGKILL)
     await delivery()
     latch.unlink(missing_ok=True)
     reader = group.llm.engine_core.resources.output_queue_task
@@ -51,10 +54,9 @@ async def _kill_idle_node(group: Group, _: random.Random) -> None:
     import psutil
 
     await group.settle()
-    [engine] = group.pids("engine", 1)
-    for pid in (psutil.Process(engine).ppid(), engine):
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+    [engine] = group.processes("engine", 1)
+    for process in ({"pid": psutil.Process(engine["pid"]).ppid()}, engine):
+        group.signal(process, signal.SIGKILL)
     await delivery()
     group.reached(KILLED_WHILE_IDLE)
     request = group.open_requests[group.submit(1)]

@@ -30,13 +30,7 @@ DIFFERENTIAL = Scenario(
     races=(CALLS_OVERLAP,),
     default_cycles=50,
     cycle=_cycle,
-    needs=(
-        Feature.OWN_WORKER,
-        Feature.FRONT_END,
-        Feature.TOKEN_REFERENCE,
-        Feature.SLEEP,
-        Feature.RESTARTS,
-    ),
+    needs=(Feature.GATES, Feature.FRONT_END, Feature.SLEEP, Feature.RESTARTS),
     compares_arms=True,
     replay=_replay,
 )

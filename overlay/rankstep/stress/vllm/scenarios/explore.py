@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import random
 from collections.abc import Coroutine
 from typing import Any
@@ -73,9 +72,8 @@ async def _stall(group: Group, whom: str) -> None:
     role, rank = (
         ("coordinator", None) if whom == "coordinator" else ("engine", int(whom) % group.dp)
     )
-    with contextlib.suppress(ProcessLookupError):
-        async with process_held(group, role, group.pids(role, rank)[0]):
-            await asyncio.sleep(_STALL_SECONDS)
+    async with process_held(group, group.processes(role, rank)[0]):
+        await asyncio.sleep(_STALL_SECONDS)
 
 
 async def _cycle(group: Group, rng: random.Random) -> None:

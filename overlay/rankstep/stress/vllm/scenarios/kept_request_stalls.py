@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 
-from rankstep.stress.target import Feature
 from rankstep.stress.vllm.group import Group
 from rankstep.stress.vllm.scenarios.pause_rpc import pause_before_start
 from rankstep.stress.vllm.scenarios.scenario import Scenario
@@ -32,7 +31,6 @@ KEPT_REQUEST_STALLS = Scenario(
     races=(CACHE_CLEARED_MID_REQUEST,),
     default_cycles=3,
     cycle=_cycle,
-    needs=(Feature.GATES, Feature.FRONT_END, Feature.TOKEN_REFERENCE),
     needs_async_scheduling=True,
     by_default=True,
 )

@@ -51,5 +51,5 @@ MEMORY_CALLS = Scenario(
     races=(WAKE_RETRIED,),
     default_cycles=2,
     cycle=_cycle,
-    needs=(Feature.OWN_WORKER, Feature.FRONT_END, Feature.SLEEP),
+    needs=(Feature.LIGHT_WORKER, Feature.FRONT_END, Feature.SLEEP),
 )

@@ -23,8 +23,7 @@ async def _pause_then(
         async with gate:
             first = asyncio.create_task(group.pause("keep"))
             # With the overlay no peer steps until the held rank has read the pause.
-            peers = group.peers_of(rank)
-            await eventually(lambda: all(len(seen.on(p)) >= steps for p in peers), 0.3 + steps / 20)
+            await _while_stepping(seen, group.peers_of(rank), steps)
             second = asyncio.create_task(second_call())
             if len(seen.on(rank)) == max(steps - 1, 0):
                 group.reached(SECOND_CALL_SPANS_VOTE)
@@ -32,6 +31,16 @@ async def _pause_then(
     await group.pause("keep")
     await group.update()
     await group.resume()
+
+
+async def _while_stepping(seen: Sightings, ranks: list[int], steps: int) -> None:
+    """Until all have begun that many steps, or stand still. A forward can take any time."""
+
+    def begun() -> int:
+        return min(len(seen.on(rank)) for rank in ranks)
+
+    while (before := begun()) < steps and await eventually(lambda: begun() > before, 0.5):
+        pass
 
 
 async def _steps_to_vote(group: Group) -> int:

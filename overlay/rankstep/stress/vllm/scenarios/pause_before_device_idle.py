@@ -34,5 +34,5 @@ PAUSE_BEFORE_DEVICE_IDLE = Scenario(
     races=(FORWARDS_QUEUED,),
     default_cycles=2,
     cycle=_cycle,
-    needs=(Feature.OWN_WORKER, Feature.FRONT_END),
+    needs=(Feature.LIGHT_WORKER, Feature.FRONT_END),
 )

@@ -7,7 +7,7 @@ import random
 
 from rankstep.stress.target import Feature
 from rankstep.stress.vllm.gates import delivery, process_held
-from rankstep.stress.vllm.group import Group, eventually
+from rankstep.stress.vllm.group import Group, Process, eventually
 from rankstep.stress.vllm.scenarios.scenario import Scenario
 
 TWO_SERVERS_RPCS_AT_ONCE = "two-servers-rpcs-at-once"
@@ -16,9 +16,9 @@ _BALLAST = 600_000
 _START_SECONDS = 120
 
 
-async def _answers_alone(group: Group, other: int) -> None:
+async def _answers_alone(group: Group, other: Process) -> None:
     """The port answers as soon as one server is up, and the other may still be starting."""
-    async with process_held(group, "API server", other):
+    async with process_held(group, other):
         asking = asyncio.create_task(group.servers[0].is_paused())
         for _ in range(_START_SECONDS):
             if await eventually(asking.done, 1):
@@ -29,17 +29,17 @@ async def _answers_alone(group: Group, other: int) -> None:
 
 async def _cycle(group: Group, rng: random.Random) -> None:
     # They share one port, so the one that is not stopped takes a call.
-    first, second = rng.sample(group.pids("API server"), 2)
+    first, second = rng.sample(group.processes("API server"), 2)
     # Not rank 0, whose process holds the group's store.
-    [engine] = group.pids("engine", rng.randrange(1, group.dp))
+    [engine] = group.processes("engine", rng.randrange(1, group.dp))
     for other in (first, second):
         await _answers_alone(group, other)
     await group.pause("keep")
-    async with process_held(group, "engine", engine) as release_engine:
-        async with process_held(group, "API server", second):
+    async with process_held(group, engine) as release_engine:
+        async with process_held(group, second):
             updates = [asyncio.create_task(group.update(ballast=_BALLAST))]
             await delivery()
-        async with process_held(group, "API server", first):
+        async with process_held(group, first):
             updates.append(asyncio.create_task(group.update()))
             await delivery()
             if not any(update.done() for update in updates):
@@ -56,5 +56,5 @@ RPC_ORDER = Scenario(
     races=(TWO_SERVERS_RPCS_AT_ONCE,),
     default_cycles=4,
     cycle=_cycle,
-    needs=(Feature.GATES, Feature.OWN_WORKER, Feature.TWO_API_SERVERS),
+    needs=(Feature.GATES, Feature.TWO_API_SERVERS),
 )

@@ -12,9 +12,10 @@ from rankstep.hazards import Era
 from rankstep.stress.options import Options
 from rankstep.stress.target import Feature
 from rankstep.stress.vllm.group import Group
-from rankstep.stress.vllm.layout import CPU_CLUSTER, TOPOLOGIES, Layout
+from rankstep.stress.vllm.layout import CPU_CLUSTER, TOPOLOGIES, WORKERS, Layout
 
 Cycle = Callable[[Group, random.Random], Awaitable[None]]
+_ON_CPU = CPU_CLUSTER | WORKERS
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Scenario:
     @property
     def topologies(self) -> list[str]:
         """Those of the CPU cluster that it can run on."""
-        return [name for name, t in TOPOLOGIES.items() if not self.lacks(CPU_CLUSTER | t.offers)]
+        return [name for name, t in TOPOLOGIES.items() if not self.lacks(_ON_CPU | t.offers)]
 
     def layout(self, options: Options) -> Layout:
         topology = options.topology or self.prefers or self.topologies[0]
@@ -71,11 +72,13 @@ class Scenario:
             group.history.record("cycle", number=number)
             if group.stopping:
                 return
+            await group.check_tokens(last=False)
             if options.seconds and time.monotonic() - started >= options.seconds:
                 break
         if not self.kills_group:
             await group.drain()
             for rank in range(group.dp):
                 group.submit(rank, closing=True)
+            await group.check_tokens(last=True)
             await group.settle()
         group.history.record("end")

@@ -45,7 +45,7 @@ async def _one_by_one(group: Group, rng: random.Random) -> None:
 
 
 async def _frozen_store(group: Group, _: random.Random) -> None:
-    async with process_held(group, "engine", group.pids("engine", 0)[0]):
+    async with process_held(group, group.processes("engine", 0)[0]):
         group.reached(LONE_PAUSE)
         paused = await group.pause("keep", server=-1, may_fail_with="store has not answered")
     group.expect(not paused, "a pause succeeded although rank 0 was stopped")
@@ -102,6 +102,6 @@ INDEPENDENT_UPDATE = Scenario(
     races=(STAGGERED_CALLS,),
     default_cycles=6,
     cycle=_independent_update,
-    needs=(*_NEEDS, Feature.OWN_WORKER),
+    needs=(*_NEEDS, Feature.GATES),
     era=Era(since=Change.PAUSE_BY_VOTE),
 )

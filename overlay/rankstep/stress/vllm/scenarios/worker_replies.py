@@ -6,8 +6,6 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rankstep.stress.target import Feature
-from rankstep.stress.vllm.gates import new_latch
 from rankstep.stress.vllm.group import Group
 from rankstep.stress.vllm.scenarios.scenario import Scenario
 from rankstep.stress.vllm.servers.server import Server
@@ -21,7 +19,7 @@ async def _stale_reply(group: Group, rng: random.Random) -> None:
     if not await group.rpc("echo", "old", "0", may_fail_with="cannot say old"):
         group.reached(CALL_AFTER_FAILURE)
     await _expect_own_answers(group, rng)
-    with _latched() as latch:
+    with _latched(group) as latch:
         if not await group.rpc("echo", "late", "", latch, timeout=0.2, may_fail_with="timed out"):
             group.reached(CALL_AFTER_TIMEOUT)
     await _expect_own_answers(group, rng)
@@ -29,7 +27,7 @@ async def _stale_reply(group: Group, rng: random.Random) -> None:
 
 async def _hidden_worker_error(group: Group, rng: random.Random) -> None:
     # The latch stands for a collective that the failing worker never enters.
-    with _latched() as latch:
+    with _latched(group) as latch:
         group.reached(ERROR_BEHIND_BLOCKED_WORKER)
         answered = await group.rpc("echo", "this", "1", latch, may_fail_with="cannot say this")
         group.expect(not answered, "a worker's error did not reach the caller")
@@ -47,8 +45,8 @@ async def _expect_own_answers(group: Group, rng: random.Random) -> None:
 
 
 @contextmanager
-def _latched() -> Iterator[str]:
-    latch = new_latch()
+def _latched(group: Group) -> Iterator[str]:
+    latch = group.new_latch()
     latch.touch()
     try:
         yield str(latch)
@@ -62,7 +60,6 @@ STALE_REPLY = Scenario(
     races=(CALL_AFTER_FAILURE, CALL_AFTER_TIMEOUT),
     default_cycles=2,
     cycle=_stale_reply,
-    needs=(Feature.OWN_WORKER, Feature.FRONT_END),
     least_tp=2,
 )
 HIDDEN_WORKER_ERROR = Scenario(
@@ -71,6 +68,5 @@ HIDDEN_WORKER_ERROR = Scenario(
     races=(ERROR_BEHIND_BLOCKED_WORKER,),
     default_cycles=2,
     cycle=_hidden_worker_error,
-    needs=(Feature.OWN_WORKER, Feature.FRONT_END),
     least_tp=2,
 )

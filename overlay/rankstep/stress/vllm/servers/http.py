@@ -98,6 +98,18 @@ class HttpServer:
             [completion] = request.result()["choices"]
             yield completion["token_ids"] or [], completion["finish_reason"]
 
+    async def tokenize(self, text: str) -> list[int]:
+        return list((await self.send("POST", "/tokenize", json={"prompt": text}))["tokens"])
+
+    async def gaps_to_likeliest(self, tokens: list[int]) -> list[float]:
+        """For each token after the first, how far its log-probability lies below the highest."""
+        body = {"prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 1}
+        [completion] = (await self.send("POST", "/v1/completions", json=body))["choices"]
+        return [
+            max(each["logprob"] for each in scores.values()) - scores[str(token)]["logprob"]
+            for token, scores in zip(tokens[1:], completion["prompt_logprobs"][1:], strict=True)
+        ]
+
     async def send(self, verb: str, path: str, **content: Any) -> Any:
         # A redirect could lead the key, or a pause, to another server.
         request = self._session.request(verb, self.url + path, allow_redirects=False, **content)

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankstep.stress.vllm.cpu.hooks import ScenarioHooks
+from rankstep.stress.vllm.hooks.scenario import ScenarioHooks
 
 
 class EffectHooks(ScenarioHooks):
     """The worker calls of the differential check."""
 
-    _workers_of_rank: int
     _loras: frozenset[int] = frozenset()
 
     def reset_for_plan(self, version: str) -> None:
@@ -31,11 +30,11 @@ class EffectHooks(ScenarioHooks):
     def send_from_first(self, number: str) -> None:
         """It returns only when the last rank has called `receive_on_last`."""
         if dist.get_rank() == 0:
-            dist.send(torch.tensor([int(number)]), dist.get_world_size() - self._workers_of_rank)
+            dist.send(torch.tensor([int(number)]), self._first_of_last_rank(), self._everyone)
 
     def receive_on_last(self) -> None:
-        if dist.get_rank() == dist.get_world_size() - self._workers_of_rank:
-            dist.recv(number := torch.tensor([0]), 0)
+        if dist.get_rank() == self._first_of_last_rank():
+            dist.recv(number := torch.tensor([0]), 0, self._everyone)
             self._effect(f"received {int(number)}")
 
     def add_lora(self, lora_request: Any) -> bool:
@@ -67,5 +66,5 @@ class EffectHooks(ScenarioHooks):
     def reset_encoder_cache(self) -> None:
         self._effect("reset encoder")
 
-    def _effect(self, what: str) -> None:
-        self._history.record("effect", rank=self._dp_rank, what=what)
+    def _first_of_last_rank(self) -> int:
+        return int(dist.get_world_size() - self.vllm_config.parallel_config.world_size)

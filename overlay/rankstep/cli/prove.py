@@ -1,0 +1,92 @@
+"""`rankstep prove`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+
+from rankstep.cli import bench
+from rankstep.cli.report import BENCH_FOLDER, write_report
+from rankstep.errors import ExitStatus, UsageError
+from rankstep.patching.engine import all_fixes
+from rankstep.patching.settings import read_settings
+from rankstep.stress.harness import (
+    add_shared_flags,
+    load_harness,
+    require_harness,
+    with_shared_flags,
+)
+from rankstep.stress.options import OVERLAY, STOCK, Options
+from rankstep.stress.target import Target
+from rankstep.stress.values import duration
+
+SUMMARY = "Give one verdict and report: the hazards, the differential check, a soak and the costs."
+# For one scenario on one arm, and for each arm of the benchmark.
+_SCENARIO_SECONDS, _BENCH_SECONDS = 8, 90
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", metavar="NAME", help="start real engines; their arguments follow --")
+    add("--duration", type=duration, default="5m", help="of the soak on each arm (default: 5m)")
+    add("--estimate", action="store_true", help="print the estimated time, and run nothing")
+    add("--json", action="store_true", help="print the results as JSON")
+    add_shared_flags(parser, "stress")
+    # What `stress` has flags for, and this command decides.
+    fixed = {"all": False, "compare": True, "topology": None, "control": None}
+    parser.set_defaults(run=run, **fixed)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    read_settings(all_fixes())
+    require_harness("matplotlib")
+    if (make_targets := load_harness(arguments.target).prove) is None:
+        raise UsageError(f"--target {arguments.target} has no `prove`; use `stress` and `bench`")
+    options = Options((), (STOCK, OVERLAY), seconds=arguments.duration, model=arguments.model)
+    arguments.scenarios, arguments.duration = [], None
+    tests, benchmark = make_targets(arguments, with_shared_flags(arguments, options))
+    print(_estimate(tests, benchmark), file=sys.stdout if arguments.estimate else sys.stderr)
+    return ExitStatus.HOLDS if arguments.estimate else _conduct(tests, benchmark, arguments)
+
+
+def _estimate(tests: Target, benchmark: Target) -> str:
+    options = tests.options
+    setups = len(set(map(tests.setup_for, options.scenarios)))
+    # Stock needs a fresh start after nearly each scenario, because it fails them.
+    starts = len(options.scenarios) + setups + 1 + len(benchmark.options.arms)
+    of_arm = len(options.scenarios) * _SCENARIO_SECONDS + (options.seconds or 0) + _BENCH_SECONDS
+    work = len(options.arms) * of_arm
+    return (
+        f"Estimated time: {math.ceil((starts * tests.start_seconds + work) / 60)} min, for "
+        f"{math.ceil(work / 60)} min of tests and about {starts} starts of the engine, "
+        f"if one takes {tests.start_seconds} s."
+    )
+
+
+def _conduct(tests: Target, benchmark: Target, arguments: argparse.Namespace) -> int:
+    # Only now, because these need the extras.
+    from rankstep.stress.display import print_results
+    from rankstep.stress.run_folder import RunFolder
+    from rankstep.stress.runner import run_arms
+
+    folder = RunFolder(arguments.out, tests.options, tests.tested, tests.evidence)
+    status, conclusion = run_arms(tests, folder), folder.conclusion
+    if status in (ExitStatus.HOLDS, ExitStatus.INCONCLUSIVE):
+        folder.reopen()
+        timed = bench.measure(benchmark, folder.path / BENCH_FOLDER)
+        status = folder.finish(
+            timed.exit_status or status, f"{conclusion}; in the benchmark, {timed.conclusion}"
+        )
+        if not arguments.json:
+            bench.publish(timed, as_json=False)
+    page, *_ = write_report(folder.path)
+    if arguments.json:
+        print(json.dumps(folder.summary(), indent=2))
+    elif folder.results:
+        print_results(folder)
+        print(f"Report: {page}")
+    if status is ExitStatus.BAD_USAGE:
+        raise UsageError(folder.conclusion)
+    return status

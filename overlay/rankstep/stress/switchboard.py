@@ -1,0 +1,102 @@
+"""The harness's end of the lines to a launched server's nodes and workers.
+
+A shared folder would not do: over NFS, appends from two hosts overwrite each other, and a new file
+can stay unseen for a minute. A worker waits until its event is written, so the history keeps its
+order. Only callers with a token are heard.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rankstep.stress.history import Writer
+from rankstep.stress.processes.latches import wait_at_latch
+from rankstep.stress.processes.line import Line
+
+_INTRODUCTION_SECONDS = 30
+
+
+class Switchboard(socketserver.ThreadingTCPServer):
+    """It listens on loopback, unless other nodes reach this machine by `address`."""
+
+    daemon_threads, block_on_close, request_queue_size = True, False, socket.SOMAXCONN
+
+    def __init__(self, address: str | None, latches: Path) -> None:
+        self.address_family = socket.AF_INET6 if ":" in (address or "") else socket.AF_INET
+        # Not `address` itself, which on its own host often resolves to loopback.
+        super().__init__(("" if address else "127.0.0.1", 0), socketserver.BaseRequestHandler)
+        self._place = [address or "127.0.0.1", str(self.server_address[1])]
+        self._latches, self._token = latches, secrets.token_hex()
+        self._orders: dict[str, tuple[int, object]] = {}
+        self._nodes: dict[int, Line] = {}
+        self.processes: list[dict[str, Any]] = []
+        self._history: Writer | None = None
+        self._writing, self._closed = threading.Lock(), threading.Event()
+        self._last_event = 0.0
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    @property
+    def number(self) -> list[str]:
+        """What `dial` takes."""
+        return [*self._place, self._token]
+
+    def expect_node(self, node: int, order: object) -> list[str]:
+        """A number that works once, since it shows in the node's list of processes."""
+        self._orders[token := secrets.token_hex()] = node, order
+        return [*self._place, token]
+
+    @property
+    def quiet_seconds(self) -> float:
+        return time.monotonic() - self._last_event
+
+    @contextlib.contextmanager
+    def recording(self, history: Path) -> Iterator[None]:
+        with contextlib.closing(Writer(history)) as self._history:
+            try:
+                yield
+            finally:
+                with self._writing:
+                    self._history = None
+
+    def hang_up(self) -> None:
+        """Each node then ends its processes."""
+        self.shutdown()
+        self.server_close()
+        self._closed.set()
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        # A stranger, or a process that has been killed.
+        with contextlib.suppress(OSError, ValueError), contextlib.closing(Line(request)) as line:
+            request.settimeout(_INTRODUCTION_SECONDS)
+            token = str(line.receive())
+            request.settimeout(None)
+            if expected := self._orders.pop(token, None):
+                self._nodes[expected[0]] = line
+                line.send(expected[1])
+                self._closed.wait()
+            while secrets.compare_digest(token.encode(), self._token.encode()):
+                self._carry_out(*line.receive())
+                line.send(None)
+
+    def _carry_out(self, what: str, details: dict[str, Any]) -> None:
+        if what == "record":
+            with self._writing:
+                self._last_event = time.monotonic()
+                if self._history:
+                    self._history.record(**details)
+        elif what == "wait":
+            wait_at_latch(self._latches / Path(details["latch"]).name)
+        elif what == "introduce":
+            self.processes.append(details)
+        elif what == "signal":
+            # A node that has ended has no process left to signal.
+            with contextlib.suppress(OSError):
+                self._nodes[details.pop("node")].ask("signal", **details)

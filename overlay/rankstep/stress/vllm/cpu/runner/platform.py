@@ -1,0 +1,52 @@
+"""vLLM's CPU platform, less what needs a CPU build."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any
+from unittest import mock
+
+from vllm.platforms.cpu import CpuPlatform
+
+from rankstep.stress.vllm.cpu.environment import CONTROL_VARIABLE
+
+_PACKAGE = __name__.rpartition(".")[0]
+
+
+class PlainTorchPlatform(CpuPlatform):  # type: ignore[misc]
+    """The platform plugin of `--worker real`."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        scheduler = vllm_config.scheduler_config
+        wanted = scheduler.async_scheduling
+        # Upstream would turn async scheduling off, force spawn, and in 0.35 demand Triton.
+        with mock.patch.dict(os.environ), mock.patch("vllm.triton_utils.HAS_TRITON", True):
+            super().check_and_update_config(vllm_config)
+        scheduler.async_scheduling = wanted
+        # Up to 0.19 each worker would take half of the host's memory.
+        if hasattr(cache := vllm_config.cache_config, "cpu_kvcache_space_bytes"):
+            cache.cpu_kvcache_space_bytes = cache.kv_cache_memory_bytes
+        vllm_config.compilation_config.custom_ops = ["none"]
+        # A launched server gets its hooks as a user's own does.
+        worker = "ReloadingWorker" if CONTROL_VARIABLE in os.environ else "PlainTorchWorker"
+        vllm_config.parallel_config.worker_cls = f"{_PACKAGE}.worker.{worker}"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's kernels need CUDA. Each process calls this before it starts a worker."""
+        # 0.20 fails as it logs that no thread is bound to a core.
+        with contextlib.suppress(ImportError):
+            from vllm.utils.ompmultiprocessing import OMPProcessManager
+
+            OMPProcessManager.__init__ = lambda self, _: setattr(self, "skip_setup", True)
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return f"{_PACKAGE}.communicator.UnevenCommunicator"
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        """0.35's other runner needs Triton for CPUs."""
+        return True

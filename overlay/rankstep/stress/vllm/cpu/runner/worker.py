@@ -1,0 +1,72 @@
+"""vLLM's `CPUWorker`, with stand-ins for the kernels that its wheel lacks."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from vllm.distributed import get_world_group
+from vllm.v1.worker import cpu_worker
+
+from rankstep.engines.vllm import worker_calls
+from rankstep.stress.vllm.cpu import probe
+from rankstep.stress.vllm.cpu.environment import FORWARD_MS_VARIABLE
+from rankstep.stress.vllm.cpu.runner import checkpoint
+from rankstep.stress.vllm.cpu.runner.kernels import install_kernels
+from rankstep.stress.vllm.hooks.runner import RunnerHooks
+
+
+class _NoDevice:
+    """A stream or an event, where all work is done by the time that its launch returns."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    record = synchronize = wait_stream = __enter__ = __exit__ = __init__
+
+
+class PlainTorchWorker(cpu_worker.CPUWorker):  # type: ignore[misc]
+    """All that differs from upstream's worker lies below its model runner."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        install_kernels()
+        # Upstream wants a NUMA node for each worker.
+        for name in ("get_visible_memory_node", "get_worker_memory_nodes"):
+            setattr(cpu_worker, name, lambda *_: [0])
+        super().__init__(*args, **kwargs)
+
+    def init_device(self) -> None:
+        super().init_device()
+        # For async scheduling, which upstream does not offer on CPUs.
+        vars(torch).update(Event=_NoDevice)
+        vars(torch.cuda).update(stream=_NoDevice, current_stream=_NoDevice)
+        self.model_runner.async_output_copy_stream = _NoDevice()
+
+
+class ReloadingWorker(RunnerHooks, PlainTorchWorker):
+    """That of the CPU cluster. An update loads a whole checkpoint through `reload_weights`."""
+
+    # Also in the arm that has rankstep off.
+    rankstep_forward_times = worker_calls.rankstep_forward_times
+
+    def init_device(self) -> None:
+        super().init_device()
+        self._forward_seconds = int(os.environ[FORWARD_MS_VARIABLE]) / 1000
+        self.set_up_hooks(get_world_group().cpu_group)
+        probe.introduce_worker(self._dp_rank)
+
+    def _load(self, version: int) -> None:
+        self._reload(checkpoint.make_weights(version, self.parallel_config.data_parallel_size))
+
+    def _update(self, version: int) -> None:
+        """The first worker plays the trainer. Adding zeros to its weights makes all others wait."""
+        dp = self.parallel_config.data_parallel_size
+        changing = checkpoint.changing_weights(version, dp)
+        sent = torch.stack([*changing.values()]) * (dist.get_rank() == 0)
+        dist.all_reduce(sent)
+        self._reload(checkpoint.make_weights(0, dp) | dict(zip(changing, sent, strict=True)))
+
+    def _reload(self, weights: checkpoint.Weights) -> None:
+        self.reload_weights(weights_iterator=iter(weights.items()))

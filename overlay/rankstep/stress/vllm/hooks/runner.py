@@ -1,0 +1,46 @@
+"""The hooks for a worker of vLLM's own, on whatever device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankstep.stress.vllm.hooks.effects import EffectHooks
+from rankstep.stress.vllm.hooks.scenario import ScenarioHooks
+
+
+class RunnerHooks(EffectHooks):
+    """Comes before vLLM's worker among a class's bases, and passes the real work on to it."""
+
+    @property
+    def _upstream(self) -> Any:
+        return super(ScenarioHooks, self)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        # A step without tokens joins no collective.
+        if not scheduler_output.total_num_scheduled_tokens:
+            return self._upstream.execute_model(scheduler_output)
+        with self._forward("forward"):
+            return self._upstream.execute_model(scheduler_output)
+
+    def execute_dummy_batch(self) -> None:
+        with self._forward("dummy"):
+            self._upstream.execute_dummy_batch()
+
+    def sleep(self, level: int = 1) -> None:
+        """Without sleep mode the memory only counts as released."""
+        super().sleep(level)
+        if self.vllm_config.model_config.enable_sleep_mode:
+            self._upstream.sleep(level)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        super().wake_up(tags)
+        if self.vllm_config.model_config.enable_sleep_mode:
+            self._upstream.wake_up(tags)
+
+    def reset_mm_cache(self) -> None:
+        super().reset_mm_cache()
+        self._upstream.reset_mm_cache()
+
+    def reset_encoder_cache(self) -> None:
+        super().reset_encoder_cache()
+        self._upstream.reset_encoder_cache()

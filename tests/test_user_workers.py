@@ -1,0 +1,119 @@
+"""What a run on the user's workers decides without an engine: scenarios, tokens and memory."""
+
+import contextlib
+import json
+
+import pytest
+
+from rankstep.cli import stress
+from rankstep.errors import UsageError
+from rankstep.stress.history import Writer, read_events
+from rankstep.stress.vllm.layout import Layout
+from rankstep.stress.vllm.real.access import Workload
+from rankstep.stress.vllm.real.preflight import Deployment
+from rankstep.stress.vllm.real.quiet_run import MOST_TOKENS, QuietRun
+from support import assert_one_line_refusal, in_process
+
+
+def options_for(*words, monkeypatch):
+    targets = []
+
+    def keep(*arguments, make_target=stress.make_target):
+        targets.append(make_target(*arguments))
+        raise UsageError("far enough")
+
+    monkeypatch.setattr(stress, "make_target", keep)
+    assert "far enough" in in_process("stress", "--model", "x", *words).stderr
+    return targets[0].options
+
+
+def test_model_gets_this_releases_hazards_and_the_length_is_for_the_traffic(monkeypatch):
+    options = options_for("--cycles", 5000, monkeypatch=monkeypatch)
+    hazards = "pause-rpc back-to-back kept-request-stalls unpaused-rpc rpc-order"
+    hazards += " forward-while-asleep silent-death"
+    assert set(options.scenarios) == {*hazards.split(), "hammer"}
+    assert set(options.at_own_length) == set(hazards.split())
+
+
+def test_two_workers_a_rank_add_their_hazards(monkeypatch):
+    assert "stale-reply" in options_for("--tp", 2, monkeypatch=monkeypatch).scenarios
+
+
+def test_named_hazard_takes_the_length(monkeypatch):
+    options = options_for("pause-rpc", "--cycles", 9, monkeypatch=monkeypatch)
+    assert (options.scenarios, options.cycles, options.at_own_length) == (("pause-rpc",), 9, ())
+
+
+def test_ray_has_no_gates(monkeypatch):
+    options = options_for("--", "--data-parallel-backend", "ray", monkeypatch=monkeypatch)
+    assert (options.scenarios, options.cycles) == (("hammer",), 200)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["pause-before-device-idle", "--model", "x"], "needs the light worker"),
+        (["pause-before-device-idle", "--worker", "real"], "needs the light worker"),
+        (["dummy-spoils-cache"], "needs the engine's own model runner"),
+        (["stale-reply", "--model", "x"], "needs --tp 2"),
+        (["differential", "--model", "x"], "needs --compare"),
+        (["--worker", "real", "--pp", "2"], "does not go with --worker real"),
+        (["--worker", "light", "--model", "x"], "cannot run --model"),
+        (["--one-gpu"], "is for --model"),
+        (["--one-gpu", "--model", "x", "--tp", "2"], "does not go with --one-gpu"),
+    ],
+)
+def test_bad_usage_gets_one_line(arguments, words, tmp_path):
+    assert_one_line_refusal(in_process("stress", *arguments, cwd=tmp_path), words)
+
+
+def test_estimate_follows_the_soak_and_runs_nothing(tmp_path):
+    short, long = (
+        in_process("prove", "--model", "x", "--estimate", "--duration", soak, cwd=tmp_path).stdout
+        for soak in ("1m", "31m")
+    )
+    assert int(long.split()[2]) - int(short.split()[2]) == 60
+    assert not list(tmp_path.iterdir())
+    assert_one_line_refusal(in_process("prove", "--url", "x"), "is for `rankstep stress`")
+
+
+class Scorer:
+    def __init__(self, gaps):
+        self.gaps, self.lengths = gaps, []
+
+    async def gaps_to_likeliest(self, tokens):
+        self.lengths.append(len(tokens))
+        # A prompt's own tokens are unlikely, which is nobody's fault.
+        return ([9.0] * len(tokens) + self.gaps)[1 - len(tokens) :]
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize(
+    ("gaps", "violations"), [([0, 0.9, 0.9], 0), ([0, 5.0, 0], 0), ([0, 1.1, 1.1], 1)]
+)
+async def test_quiet_run_allows_roundings_and_one_other_expert(gaps, violations, tmp_path):
+    quiet_run = QuietRun(Scorer(gaps))
+    quiet_run.waiting.append(("r1", [7654] * 5, [8765] * 3))
+    with contextlib.closing(Writer(tmp_path / "history")) as history:
+        await quiet_run.check(history)
+    first, *rest = events = list(read_events(tmp_path / "history"))
+    assert (first["checked"], len(rest)) == (3, violations)
+    assert "765" not in json.dumps([event | {"t": 0} for event in events])
+
+
+@pytest.mark.asyncio
+async def test_quiet_run_scores_nothing_long(tmp_path):
+    quiet_run = QuietRun(scorer := Scorer([0] * MOST_TOKENS))
+    quiet_run.waiting += [("r1", [1] * 20, [2] * 2000), ("r2", [1] * 4000, [2]), ("r3", [1], [])]
+    with contextlib.closing(Writer(tmp_path / "history")) as history:
+        await quiet_run.check(history)
+    assert scorer.lengths == [MOST_TOKENS]
+
+
+def test_update_keeps_off_a_full_device():
+    workers = [{"rank": 0, "free_megabytes": 9000}, {"rank": 1, "free_megabytes": 0}]
+    workers += [{"rank": 2, "free_megabytes": None}, {"rank": 3}]
+    assert Deployment(Layout(), "", workers).full_ranks == {1}
+    assert Workload(1, on_host=True).update_words("7") == ["rankstep_all_reduce", "7", "1", "host"]
+    # rankstep 0.1 takes no further word.
+    assert Workload(1).update_words("7") == ["rankstep_all_reduce", "7", "1"]
