@@ -24,7 +24,8 @@ from make_env import bootstrap_uv, environments_folder, install
 from releases import every_release
 
 _WANTED = re.compile(
-    r"vllm/(v1/(engine|executor|core/sched)/\w+|config/parallel|v1/worker/worker_base)\.py"
+    r"vllm/(v1/(engine|executor|core/sched)/\w+|config/parallel"
+    r"|v1/worker/(worker_base|gpu_worker|gpu_model_runner))\.py"
 )
 
 
@@ -67,7 +68,7 @@ def source_folder(release: str) -> Path:
 
 def fetch(release: str) -> Path:
     folder = source_folder(release)
-    if not (folder / "v1/worker/worker_base.py").exists():
+    if not (folder / "v1/worker/gpu_worker.py").exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as draft:

@@ -19,6 +19,7 @@ class Change(str, Enum):
 
     SHUTDOWN_DRAINS = "the shutdown_timeout of vLLM 0.18"
     OLD_WAVE_JOINED = "the handling of a late request of vLLM 0.19"
+    DUMMY_PADDED = "the padded dummy batch of vLLM 0.20"
     PAUSE_BY_VOTE = "the two-phase pause of vLLM 0.21"
     TOKENS_COUNTED = "the count of tokens in flight of vLLM 0.22"
     WAVES_CONFIRMED = "the coordinator of vLLM 0.29"

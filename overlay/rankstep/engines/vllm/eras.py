@@ -19,11 +19,14 @@ CLIENT_MODULE = "vllm.v1.engine.core_client"
 CORE = "v1/engine/core.py"
 CLIENT = "v1/engine/core_client.py"
 DP_ENGINE = f"{CORE}:DPEngineCoreProc"
+_RUNNER_FILE = "v1/worker/gpu_model_runner.py"
+RUNNER = f"{_RUNNER_FILE}:GPUModelRunner"
 
 # For each change: a function, some code, and whether the change put that code in or took it out.
 _SIGNS: dict[Enum, tuple[str, str, bool]] = {
     Change.SHUTDOWN_DRAINS: (f"{DP_ENGINE}.run_busy_loop", "_handle_shutdown", True),
     Change.OLD_WAVE_JOINED: (f"{DP_ENGINE}.add_request", "engines_running = True", True),
+    Change.DUMMY_PADDED: (f"{RUNNER}._dummy_run", "sm.fill_(-1)", True),
     Change.PAUSE_BY_VOTE: (f"{DP_ENGINE}._handle_client_request", "ignore_start_dp_wave", True),
     Change.TOKENS_COUNTED: (
         "v1/core/sched/scheduler.py:Scheduler.reset_prefix_cache",
@@ -71,6 +74,9 @@ def shape_of(function: str, source: Source) -> str:
 
 def _has(source: Source, change: Enum) -> bool | None:
     function, code, added = _SIGNS[change]
+    # 0.35 has only the second model runner, which pads its dummy batches too.
+    if function.startswith(RUNNER) and not (source.folder / _RUNNER_FILE).exists():
+        return True
     return (code in source.code_of(function)) == added if source.defines(function) else None
 
 

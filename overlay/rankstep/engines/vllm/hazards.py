@@ -153,6 +153,15 @@ HAZARDS = (
         upstream=(f"{_VLLM}/pull/52914",),
     ),
     Hazard(
+        id="dummy-spoils-cache",
+        symptom="tokens change after a keep-mode pause, or when a prefix comes from the cache",
+        cause="a dummy batch writes into the cache slots of the last real step",
+        releases="vLLM 0.17-0.19",
+        era=Era(until=Change.DUMMY_PADDED),
+        fixes=("pad-dummy",),
+        upstream=(f"{_VLLM}/pull/39444",),
+    ),
+    Hazard(
         id="stale-reply",
         symptom="after a failed or timed-out RPC, later calls get the wrong answers",
         cause="the mp executor leaves the other workers' replies in their queues",

@@ -140,12 +140,20 @@ class EngineCore(Protocol):
     def wake_up(self, *args: object) -> object: ...
 
 
+class ModelRunner(Protocol):
+    """What runs a worker's model. Each of its batch's block tables has a `slot_mapping`."""
+
+    input_batch: Any
+    _dummy_run: Callable[..., object]
+
+
 class WorkerBase(Protocol):
     """A process that runs forwards. Its `execute_model` and `execute_dummy_batch` can be timed."""
 
     vllm_config: VllmConfig
     rank: int
     device: object
+    model_runner: ModelRunner  # Not in every worker.
     _rankstep: WorkerState  # Ours.
 
     def synchronize_device(self) -> None: ...  # From 0.29.

@@ -10,6 +10,7 @@ from rankstep.engines.vllm.fixes.keep_token import KEEP_TOKEN
 from rankstep.engines.vllm.fixes.local_repeat import LOCAL_REPEAT
 from rankstep.engines.vllm.fixes.no_first_req import NO_FIRST_REQ
 from rankstep.engines.vllm.fixes.no_sleeps import NO_SLEEPS
+from rankstep.engines.vllm.fixes.pad_dummy import PAD_DUMMY
 from rankstep.engines.vllm.fixes.report_death import REPORT_DEATH
 from rankstep.engines.vllm.fixes.resume_guard import RESUME_GUARD
 from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL
@@ -23,6 +24,7 @@ FIXES = (
     ANNOUNCE,
     NO_FIRST_REQ,
     KEEP_TOKEN,
+    PAD_DUMMY,
     LOCAL_REPEAT,
     RESUME_GUARD,
     SLEEP_GUARD,

@@ -4,4 +4,4 @@ A test fails when the code in this folder no longer has the fingerprint below.
 `ci/pin_revision.py` writes both values.
 """
 
-REVISION, FINGERPRINT = 2, "8b3900cd5f3975f5"
+REVISION, FINGERPRINT = 2, "64c4f2b7ebe84a26"
