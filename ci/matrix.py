@@ -24,7 +24,7 @@ def run_arm(python: str, arm: str, only: str | None, out: Path) -> dict[str, str
     """The light worker takes all that it can."""
     light = [word for word in ([only] if only else _ARMS[arm]) if word not in _OF_RUNNER]
     real = [name for name in _OF_RUNNER if only in (None, name)]
-    verdicts = {}
+    verdicts: dict[str, str] = {}
     for worker, words in (("light", light), ("real", real)):
         if words:
             flags = ["--worker", worker, *["--stock"] * (arm == "stock")]
