@@ -47,7 +47,7 @@ def test_node_gets_its_words_whole_takes_signals_and_leaves_nothing(switchboard,
     awkward = "a b; $(false) 'c' {\"d\": 1}"
     order = {"words": ["-c", STUBBORN, awkward], "variables": {"WORD": awkward}, "folder": "/no"}
     command = [*LIKE_SSH, sys.executable, "-m", "rankstep", "node"]
-    command += switchboard.expect_node(3, order)
+    command += switchboard.expect_node(3, lambda _: order)
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment()) as ssh:
         pid, child, words, variable = json.loads(ssh.stdout.readline())
         assert (words, variable) == ([awkward], awkward)
@@ -90,9 +90,9 @@ def test_worker_waits_at_a_latch_unless_it_comes_too_late(line, tmp_path):
 
 
 def test_only_a_known_token_is_heard_and_that_of_a_node_only_once(switchboard):
-    number = switchboard.expect_node(0, "the order")
+    number = switchboard.expect_node(0, lambda host: f"serve on {host}")
     with contextlib.closing(dial(*number)) as node:
-        assert node.receive() == "the order"
+        assert node.receive() == "serve on 127.0.0.1"
     for token in (number[-1], "guess"):
         with (
             contextlib.closing(dial(*number[:2], token)) as stranger,

@@ -50,7 +50,10 @@ def test_fingerprint_follows_the_logic(tmp_path, old, new):
     ("release", "unneeded"),
     [
         (OLDEST, {"local-repeat", "resume-guard"}),
-        (NEWEST, {"announce", "no-first-req", "keep-token", "resume-guard", "device-idle"}),
+        (
+            NEWEST,
+            {"announce", "no-first-req", "keep-token", "resume-guard", "device-idle", "pad-dummy"},
+        ),
     ],
 )
 def test_fix_that_a_release_does_not_need_stays_out_even_by_force(release, unneeded):

@@ -13,7 +13,7 @@ import socket
 import socketserver
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,9 @@ class Switchboard(socketserver.ThreadingTCPServer):
         super().__init__(("" if address else "127.0.0.1", 0), socketserver.BaseRequestHandler)
         self._place = [address or "127.0.0.1", str(self.server_address[1])]
         self._latches, self._token = latches, secrets.token_hex()
-        self._orders: dict[str, tuple[int, object]] = {}
+        self._orders: dict[str, tuple[int, Callable[[str], object]]] = {}
+        # By node: its address, once its agent has called.
+        self.hosts: dict[int, str] = {}
         self._nodes: dict[int, Line] = {}
         self.processes: list[dict[str, Any]] = []
         self._history: Writer | None = None
@@ -48,8 +50,11 @@ class Switchboard(socketserver.ThreadingTCPServer):
         """What `dial` takes."""
         return [*self._place, self._token]
 
-    def expect_node(self, node: int, order: object) -> list[str]:
-        """A number that works once, since it shows in the node's list of processes."""
+    def expect_node(self, node: int, order: Callable[[str], object]) -> list[str]:
+        """A number that works once, since it shows in the node's list of processes.
+
+        `order` is given the node's address.
+        """
         self._orders[token := secrets.token_hex()] = node, order
         return [*self._place, token]
 
@@ -79,8 +84,9 @@ class Switchboard(socketserver.ThreadingTCPServer):
             token = str(line.receive())
             request.settimeout(None)
             if expected := self._orders.pop(token, None):
-                self._nodes[expected[0]] = line
-                line.send(expected[1])
+                node, order = expected
+                self._nodes[node], self.hosts[node] = line, client_address[0]
+                line.send(order(client_address[0]))
                 self._closed.wait()
             while secrets.compare_digest(token.encode(), self._token.encode()):
                 self._carry_out(*line.receive())

@@ -45,7 +45,10 @@ CPU_CLUSTER = frozenset({Feature.GATES, Feature.TOKEN_REFERENCE, Feature.SLEEP, 
 WORKERS = frozenset({Feature.LIGHT_WORKER, Feature.MODEL_RUNNER})
 LAUNCHED = _ONE_SERVER | {Feature.RESTARTS}
 # What a launch adds where the nodes' agents are the parents of all its processes.
-GATED = frozenset({Feature.GATES, Feature.SLEEP, Feature.FRONT_END, Feature.TWO_API_SERVERS})
+GATED = (
+    frozenset({Feature.GATES, Feature.SLEEP, Feature.FRONT_END, Feature.TWO_API_SERVERS})
+    | _SEPARATE
+)
 # At most. The topology of running servers is known only once they have been asked.
 ATTACHED = _ONE_SERVER | _SEPARATE
 

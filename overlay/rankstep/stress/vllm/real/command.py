@@ -7,6 +7,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from rankstep.engines.vllm.exposure import outside_installed
 from rankstep.engines.vllm.hazards import HAZARDS
 from rankstep.errors import UsageError
 from rankstep.exposure import find_package
@@ -103,7 +104,12 @@ def _launch_offers(arguments: argparse.Namespace) -> frozenset[Feature]:
 def _with_scenarios(
     arguments: argparse.Namespace, options: Options, offers: frozenset[Feature]
 ) -> Options:
+    # This Python's vLLM says nothing about that of a container, or of a running server.
+    is_local = not (arguments.url or (arguments.node or [""])[0]) and find_package("vllm")
+
     def misfit(scenario: Scenario) -> str | None:
+        if scenario.era and (not is_local or outside_installed(scenario.era)):
+            return "a vLLM in this Python that makes its promise"
         if scenario.least_tp > options.tp:
             return f"--tp {scenario.least_tp}"
         return next((feature.value for feature in scenario.lacks(offers)), None)
@@ -113,12 +119,12 @@ def _with_scenarios(
     for name in named:
         if need := misfit(OFFERED[name]):
             raise UsageError(f"{name} needs {need}; here use {', '.join(fitting)}")
-    # This Python's vLLM says nothing about that of a container on the first node.
-    absent = absent_hazards() if not (arguments.node or [""])[0] and find_package("vllm") else set()
+    absent = absent_hazards() if is_local else set()
     tour = {hazard.id for hazard in HAZARDS} - absent | {HAMMER.name}
     more = [name for name in fitting if arguments.all or (name in tour and not named)]
     # A length is for the random traffic, and for what the user has named.
-    gated = [name for name in (*more, *named) if Feature.GATES in OFFERED[name].needs]
+    forcing = {Feature.GATES, Feature.SEPARATE_SERVERS}
+    gated = [name for name in (*more, *named) if forcing.intersection(OFFERED[name].needs)]
     has_length = options.cycles or options.seconds
     brief = [name for name in gated if name not in named or not has_length]
     return replace(

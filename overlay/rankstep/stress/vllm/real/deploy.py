@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import os
@@ -11,6 +12,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+from yarl import URL
 
 from rankstep.stress.arms import RECORDS, also_for_ray, arm_variables
 from rankstep.stress.options import Options
@@ -22,19 +26,38 @@ from rankstep.stress.switchboard import Switchboard
 from rankstep.stress.vllm.cpu import environment as cpu
 
 _VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+_THIS_RANKSTEP = (sys.executable, "-m", "rankstep")
 _MIDDLEWARE = "rankstep.stress.vllm.real.inside.ScenarioRunner"
 # Of the one GPU, for all ranks together.
 _MEMORY_SHARE, _CACHE_BYTES = 0.8, 2**31
 
 
+class Setup(NamedTuple):
+    """What a scenario needs of a launch."""
+
+    # On each server's port. Each then gets the middleware; None leaves all to the user.
+    api_servers: int | None = None
+    # Whether each node has a server of its own. A lone node has one for each rank.
+    separate: bool = False
+
+
 @dataclass(frozen=True)
 class Running:
-    """A server that has been started."""
+    """A launch that is under way."""
 
-    url: str
+    ports: Sequence[int]
     agents: ProcessTree
     switchboard: Switchboard
     scratch: Path
+
+    async def urls(self) -> list[str]:
+        while not all(node in self.switchboard.hosts for node in range(len(self.ports))):
+            await asyncio.sleep(0.05)
+        hosts = [_host_of(node, self.switchboard.hosts[node]) for node in range(len(self.ports))]
+        return [
+            str(URL.build(scheme="http", host=h, port=p))
+            for h, p in zip(hosts, self.ports, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -51,33 +74,36 @@ class Launch:
     one_gpu: bool = False
 
     @contextlib.contextmanager
-    def start(self, arm: str, arm_folder: Path, api_servers: int | None) -> Iterator[Running]:
-        """Given a number of API servers, each gets the middleware that gates need."""
-        scratch = arm_folder / "scratch"
+    def start(self, arm: str, arm_folder: Path, setup: Setup) -> Iterator[Running]:
+        scratch, is_split = arm_folder / "scratch", setup.separate and not self.nodes[1:]
+        nodes = [*self.nodes] * (self.options.dp if is_split else 1)
+        rpc_port, *ports = free_ports(1 + (len(nodes) if setup.separate else 1))
+
+        def order(node: int, host: str) -> object:
+            words = self._shared(scratch, len(nodes), rpc_port)
+            words += self._role(node, len(nodes), setup, _host_of(node, host), ports)
+            own = _as_own_host(node) if self.one_gpu else {}
+            own |= self._own_devices(node) if is_split and not self.on_cpu else {}
+            own[NODE_VARIABLE] = str(node)
+            return {"words": words, "variables": variables | own, "folder": os.getcwd()}
+
         with contextlib.ExitStack() as stack:
             scratch.mkdir(mode=0o700)
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             switchboard = Switchboard(self.address, scratch)
             stack.callback(switchboard.hang_up)
-            variables = self._variables(scratch, api_servers)
-            variables |= {SWITCHBOARD_VARIABLE: " ".join(switchboard.number)}
-            variables = also_for_ray(variables | arm_variables(arm, arm_folder / RECORDS))
-            port, rpc_port = free_ports(2)
+            variables = self._variables(scratch, setup) | arm_variables(arm, arm_folder / RECORDS)
+            variables[SWITCHBOARD_VARIABLE] = " ".join(switchboard.number)
+            variables = also_for_ray(variables)
             commands = []
-            for node, words in enumerate(self.nodes):
-                role = self._head(port, api_servers) if node == 0 else self._headless(node)
-                own = {NODE_VARIABLE: str(node)} | (_as_own_host(node) if self.one_gpu else {})
-                order = {
-                    "words": [*self._shared(scratch, rpc_port), *role],
-                    "variables": variables | own,
-                    "folder": os.getcwd(),
-                }
+            for node, words in enumerate(nodes):
+                number = switchboard.expect_node(node, functools.partial(order, node))
                 rankstep = self._rankstep if words else _THIS_RANKSTEP
-                commands.append([*words, *rankstep, "node", *switchboard.expect_node(node, order)])
+                commands.append([*words, *rankstep, "node", *number])
             agents = ProcessTree(commands, None, os.environ, arm_folder / "vllm.log")
             stack.callback(agents.close, GRACE_SECONDS)
             try:
-                yield Running(f"http://127.0.0.1:{port}", agents, switchboard, scratch)
+                yield Running(ports, agents, switchboard, scratch)
             finally:
                 switchboard.hang_up()
                 # Killing ssh would not show when its node is free for the next start.
@@ -92,16 +118,19 @@ class Launch:
                 return ["rankstep"]
         return _THIS_RANKSTEP
 
-    def _variables(self, scratch: Path, api_servers: int | None) -> dict[str, str]:
+    def _variables(self, scratch: Path, setup: Setup) -> dict[str, str]:
         variables = dict(_VARIABLES)
-        if api_servers == 1:
+        if setup.api_servers:
             # As in a caller's own process, which a dead engine does not end.
             variables["VLLM_KEEP_ALIVE_ON_ENGINE_DEATH"] = "1"
+        if setup.separate:
+            # A scenario waits for this to pass.
+            variables["RANKSTEP_PEER_TIMEOUT"] = "4"
         if self.on_cpu:
             variables |= cpu.prepare_for_launch(scratch, self.options, one_host=not self.nodes[1:])
         return variables
 
-    def _shared(self, scratch: Path, rpc_port: int) -> list[str]:
+    def _shared(self, scratch: Path, nodes: int, rpc_port: int) -> list[str]:
         options = self.options
         module = "rankstep.stress.vllm.cpu.command" if self.on_cpu else "vllm.entrypoints.cli.main"
         words = ["-m", module, "serve", options.model or str(scratch / cpu.MODEL_FOLDER)]
@@ -109,8 +138,8 @@ class Launch:
         words += [f"--tensor-parallel-size={options.tp}"]
         words += [f"--pipeline-parallel-size={options.pp}"] * (options.pp > 1)
         words += ["--no-async-scheduling"] * (not options.async_scheduling)
-        if self.nodes[1:]:
-            words += [f"--data-parallel-size-local={options.dp // len(self.nodes)}"]
+        if nodes > 1:
+            words += [f"--data-parallel-size-local={options.dp // nodes}"]
             words += [f"--data-parallel-address={self.address or '127.0.0.1'}"]
             words += [f"--data-parallel-rpc-port={rpc_port}"]
         if self.one_gpu:
@@ -119,19 +148,31 @@ class Launch:
             words += [f"--kv-cache-memory-bytes={_CACHE_BYTES}"]
         return words
 
-    def _head(self, port: int, api_servers: int | None) -> list[str]:
+    def _role(self, node: int, nodes: int, setup: Setup, host: str, ports: list[int]) -> list[str]:
         """The user's words win, except over what a scenario needs."""
-        # On loopback, because anyone who reaches the control routes can stop the server.
-        words = ["--host=127.0.0.1", f"--port={port}", *self.engine_words]
-        needed = [f"--api-server-count={api_servers}", f"--middleware={_MIDDLEWARE}"]
-        return words + needed * bool(api_servers)
+        start = f"--data-parallel-start-rank={node * self.options.dp // nodes}"
+        if node and not setup.separate:
+            return ["--headless", start, *self.engine_words]
+        words = [f"--host={host}", f"--port={ports[node]}", *self.engine_words]
+        if setup.separate and nodes == self.options.dp:
+            words += [f"--data-parallel-rank={node}"]
+        elif setup.separate:
+            words += ["--data-parallel-hybrid-lb", start]
+        if setup.api_servers:
+            words += [f"--api-server-count={setup.api_servers}", f"--middleware={_MIDDLEWARE}"]
+        return words
 
-    def _headless(self, node: int) -> list[str]:
-        first_rank = node * self.options.dp // len(self.nodes)
-        return ["--headless", f"--data-parallel-start-rank={first_rank}", *self.engine_words]
+    def _own_devices(self, rank: int) -> dict[str, str]:
+        """Each server would take the node's first GPUs."""
+        count = self.options.tp * self.options.pp
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        devices = visible.split(",") if visible else [*map(str, range(count * self.options.dp))]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(devices[rank * count :][:count])}
 
 
-_THIS_RANKSTEP = (sys.executable, "-m", "rankstep")
+def _host_of(node: int, address: str) -> str:
+    """Loopback wherever it will do: anyone who reaches the control routes can stop a server."""
+    return address if node else "127.0.0.1"
 
 
 def _status_of(command: Sequence[str]) -> int:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import aiohttp
 
@@ -21,7 +21,7 @@ from rankstep.stress.target import Feature, Session, Target
 from rankstep.stress.vllm import model
 from rankstep.stress.vllm.differential.check import run_differential
 from rankstep.stress.vllm.real.access import INSIDE_PATH, Access, Workload
-from rankstep.stress.vllm.real.deploy import Launch, Running
+from rankstep.stress.vllm.real.deploy import Launch, Running, Setup
 from rankstep.stress.vllm.real.group import GatedGroup, RealGroup
 from rankstep.stress.vllm.real.preflight import examine
 from rankstep.stress.vllm.real.quiet_run import QuietRun
@@ -35,6 +35,7 @@ _START_SECONDS = 3600
 _WARM_UP_SECONDS = 600
 # Longer than the gap between two forwards of a wave.
 _IDLE_SECONDS = 0.5
+_Value = TypeVar("_Value")
 
 
 @dataclass
@@ -56,10 +57,12 @@ class LaunchedTarget(Target):
     def open(self, runner: ArmRunner) -> Session:
         return _LaunchedSession(self, runner)
 
-    def setup_for(self, scenario: str) -> int | None:
-        """The number of API servers that it needs. None leaves that to the user."""
+    def setup_for(self, scenario: str) -> Setup:
         needs = RUNNABLE[scenario].needs
-        return 2 if Feature.TWO_API_SERVERS in needs else 1 if Feature.GATES in needs else None
+        separate = Feature.SEPARATE_SERVERS in needs
+        if Feature.TWO_API_SERVERS in needs:
+            return Setup(2)
+        return Setup(1, separate) if separate or Feature.GATES in needs else Setup()
 
 
 class _LaunchedSession(ServerSession):
@@ -78,11 +81,12 @@ class _LaunchedSession(ServerSession):
         runner, target = self.runner, self._target
         what = runner.options.model or "with CPU workers"
         runner.display.starting(runner.arm, f"vllm serve {what}")
-        api_servers = target.setup_for(scenario)
-        starting = target.launch.start(runner.arm, runner.arm_folder, api_servers)
+        setup = target.setup_for(scenario)
+        starting = target.launch.start(runner.arm, runner.arm_folder, setup)
         self._server = self._started.enter_context(starting)
-        self.connect([self._server.url])
-        self._unless_dead(self.servers[0].wait_until_up(), "start", _START_SECONDS)
+        self.connect(self._unless_dead(self._server.urls(), "start", _START_SECONDS))
+        for server in self.servers:
+            self._unless_dead(server.wait_until_up(), "start", _START_SECONDS)
         self.introduce(deployment := self.complete(examine(self.servers, self.workload)))
         if runner.arm != STOCK and not deployment.fixes:
             raise UsageError(f"the overlay is not on: {'; '.join(deployment.who_runs_what())}")
@@ -90,7 +94,7 @@ class _LaunchedSession(ServerSession):
             # Whether a damaged cache changes a token depends on the model.
             target.known_to_fail = set(known_to_fail(runner.options)) - {DUMMY_SPOILS_CACHE.name}
         if self._gated:
-            self._unless_dead(self._warm_up(api_servers or 0), "warm up", _WARM_UP_SECONDS)
+            self._unless_dead(self._warm_up(setup.api_servers or 0), "warm up", _WARM_UP_SECONDS)
         runner.folder.tested = f"vLLM {deployment.version}"
         runner.folder.evidence = deployment.evidence(checks_tokens=self._checks_tokens)
         if target.launch.one_gpu:
@@ -137,23 +141,25 @@ class _LaunchedSession(ServerSession):
 
     async def _warm_up(self, api_servers: int) -> None:
         """What is slow only the first time would make a gate miss its race."""
-        [server], options = self.servers, self.runner.options
+        options = self.runner.options
         # The port answers as soon as one of them is up.
         while (
             sum(p["role"] == "API server" for p in self._server.switchboard.processes) < api_servers
         ):
             await asyncio.sleep(0.1)
-        await server.rpc("rankstep_take_hooks", *self.workload.update_words("{version}"))
-        await server.rpc("load_version", "0")
-        for rank in server.ranks:
-            async for _ in server.generate("warm-up", rank, model.prompt(0, 20), 4):
-                pass
+        taking_hooks = "rankstep_take_hooks", *self.workload.update_words("{version}")
+        for words in (taking_hooks, ("load_version", "0")):
+            await asyncio.gather(*(server.rpc(*words) for server in self.servers))
+        for server in self.servers:
+            for rank in server.ranks:
+                async for _ in server.generate("warm-up", rank, model.prompt(0, 20), 4):
+                    pass
         # The light worker cannot score a token, and the user's own update may change the weights.
         is_light = self._target.launch.on_cpu and not options.real_worker
         self._checks_tokens = not (is_light or self.workload.rpc)
         if self._checks_tokens:
             try:
-                await server.gaps_to_likeliest(model.prompt(0, 20))
+                await self.servers[0].gaps_to_likeliest(model.prompt(0, 20))
             except HttpError as error:
                 self._checks_tokens = False
                 self.runner.display.say(f"tokens cannot be checked: {error}")
@@ -171,7 +177,7 @@ class _LaunchedSession(ServerSession):
             "history": str(history),
             "latches": str(server.scratch),
             "processes": server.switchboard.processes,
-            "url": server.url,
+            "url": self.servers[0].url,
             "api_key": self._target.access.api_key,
             "checks_tokens": self._checks_tokens,
         }
@@ -181,7 +187,7 @@ class _LaunchedSession(ServerSession):
         except (aiohttp.ClientError, HttpError) as error:
             self.note_death(history, f"{error} (see {server.agents.log})")
 
-    def _unless_dead(self, work: Awaitable[Any], doing: str, seconds: float) -> None:
+    def _unless_dead(self, work: Awaitable[_Value], doing: str, seconds: float) -> _Value:
         task, deadline = self.spawn(work), time.monotonic() + seconds
         while not (task.done() or (cause := self.cause_of_death())):
             if time.monotonic() > deadline:
@@ -193,4 +199,4 @@ class _LaunchedSession(ServerSession):
         if isinstance(error := task.exception(), aiohttp.ClientError | HttpError):
             cause = self._server.agents.cause_of_death()
             raise UsageError(f"vLLM failed to {doing}: {error}; {cause}")
-        task.result()
+        return task.result()
