@@ -64,23 +64,23 @@ def test_dummy_batch_changes_tokens_of_vllms_own_runner_until_it_is_padded(tmp_p
     assert results["overlay", "pause-rpc"]["tokens_checked"] > 16
 
 
-def test_prove_gives_one_report(tmp_path):
-    words = ("--duration", "2s", "--forward-ms", 1, "--out", tmp_path)
-    process = rankstep("prove", *words, release=NEWEST)
+def test_prove_shows_that_the_newest_stock_fails_and_the_overlay_does_all_else_alike(tmp_path):
+    hazards = ("resume-overlaps-pause", "unpaused-rpc", "forward-while-asleep")
+    words = ("--duration", "1s", "--samples", 1, "--forward-ms", 0, "--json", "--out", tmp_path)
+    process = rankstep("prove", *hazards, *words, release=NEWEST)
     assert process.returncode == 0, process.stderr
     assert process.stderr.startswith("Estimated time: ")
+    results = {(r["arm"], r["scenario"]): r for r in json.loads(process.stdout)["results"]}
+    assert "waits in the resume barrier" in waits_of(results["stock", "resume-overlaps-pause"])
+    assert "waits in a forward pass" in waits_of(results["stock", "unpaused-rpc"])
+    assert "touched released memory" in results["stock", "forward-while-asleep"]["findings"][0]
+
+    assert results["overlay", "differential"]["cycles"] >= 45
+    assert results["overlay", "differential"]["races"]["calls-overlap"] > 0
+    assert "sigterm" in (tmp_path / "overlay/differential/from-51/history.jsonl").read_text()
     page = (tmp_path / "report.html").read_text()
-    for part in ("unpaused-rpc", "differential", "hammer", "Pause under load"):
+    for part in (*hazards, "differential", "hammer", "Pause under load"):
         assert part in page
-
-
-def test_overlay_does_what_stock_does(tmp_path):
-    arguments = ("differential", "--compare", "--cycles", 30)
-    result = stress(tmp_path, *arguments, release=NEWEST, status=0)["overlay", "differential"]
-    assert result["cycles"] >= 25
-    assert result["races"]["calls-overlap"] > 0
-    assert "sigterm" in (tmp_path / "overlay/differential/from-31/history.jsonl").read_text()
-    assert rankstep("report", tmp_path).returncode == 0
 
 
 def test_listed_difference_is_found_and_can_be_replayed(tmp_path):
@@ -89,14 +89,6 @@ def test_listed_difference_is_found_and_can_be_replayed(tmp_path):
     result = results["overlay", "differential"]
     assert result["findings"] == [f"in {plan}: step 3 ask:paused answers True, and on stock False"]
     assert plan in shlex.split(result["replay"])
-
-
-def test_newest_stock_still_fails(tmp_path):
-    hazards = ("resume-overlaps-pause", "unpaused-rpc", "forward-while-asleep")
-    results = stress(tmp_path, *hazards, "--stock", release=NEWEST, status=1)
-    assert "waits in the resume barrier" in waits_of(results["stock", "resume-overlaps-pause"])
-    assert "waits in a forward pass" in waits_of(results["stock", "unpaused-rpc"])
-    assert "touched released memory" in results["stock", "forward-while-asleep"]["findings"][0]
 
 
 def test_failed_explore_is_shrunk_to_a_command_that_fails_again(tmp_path):

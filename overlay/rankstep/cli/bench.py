@@ -25,17 +25,20 @@ _MOST_SAMPLES = 10_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
+    add_samples_flag(parser)
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    add_shared_flags(parser, "bench")
+    parser.set_defaults(run=run)
+
+
+def add_samples_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--samples",
         type=integer(1, _MOST_SAMPLES),
         default=_DEFAULT_SAMPLES,
         metavar="N",
         help="for each measure and arm (default: %(default)s; a true p99 takes 100)",
     )
-    add("--json", action="store_true", help="print the figures as JSON")
-    add_shared_flags(parser, "bench")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:

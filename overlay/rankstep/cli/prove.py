@@ -23,14 +23,16 @@ from rankstep.stress.target import Target
 from rankstep.stress.values import duration
 
 SUMMARY = "Give one verdict and report: the hazards, the differential check, a soak and the costs."
-# For one scenario on one arm, and for each arm of the benchmark.
-_SCENARIO_SECONDS, _BENCH_SECONDS = 8, 90
+# On one arm: for a scenario, and for a sample of the benchmark.
+_SCENARIO_SECONDS, _SAMPLE_SECONDS = 8, 4
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("scenarios", nargs="*", metavar="HAZARD", help="default: all that this release has")
     add("--model", metavar="NAME", help="start real engines; their arguments follow --")
     add("--duration", type=duration, default="5m", help="of the soak on each arm (default: 5m)")
+    bench.add_samples_flag(parser)
     add("--estimate", action="store_true", help="print the estimated time, and run nothing")
     add("--json", action="store_true", help="print the results as JSON")
     add_shared_flags(parser, "stress")
@@ -45,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     if (make_targets := load_harness(arguments.target).prove) is None:
         raise UsageError(f"--target {arguments.target} has no `prove`; use `stress` and `bench`")
     options = Options((), (STOCK, OVERLAY), seconds=arguments.duration, model=arguments.model)
-    arguments.scenarios, arguments.duration = [], None
+    arguments.duration = None
     tests, benchmark = make_targets(arguments, with_shared_flags(arguments, options))
     print(_estimate(tests, benchmark), file=sys.stdout if arguments.estimate else sys.stderr)
     return ExitStatus.HOLDS if arguments.estimate else _conduct(tests, benchmark, arguments)
@@ -56,7 +58,8 @@ def _estimate(tests: Target, benchmark: Target) -> str:
     setups = len(set(map(tests.setup_for, options.scenarios)))
     # Stock needs a fresh start after nearly each scenario, because it fails them.
     starts = len(options.scenarios) + setups + 1 + len(benchmark.options.arms)
-    of_arm = len(options.scenarios) * _SCENARIO_SECONDS + (options.seconds or 0) + _BENCH_SECONDS
+    of_arm = len(options.scenarios) * _SCENARIO_SECONDS + (options.seconds or 0)
+    of_arm += (benchmark.options.cycles or 0) * _SAMPLE_SECONDS
     work = len(options.arms) * of_arm
     return (
         f"Estimated time: {math.ceil((starts * tests.start_seconds + work) / 60)} min, for "

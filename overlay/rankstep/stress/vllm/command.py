@@ -148,12 +148,12 @@ def _prove(arguments: argparse.Namespace, options: Options) -> tuple[Target, Tar
         tour = _stress(arguments, options).options.scenarios
     else:
         tour = _chosen_scenarios(arguments, every_hazard=True)
-    brief = [name for name in tour if name != HAMMER.name]
+    brief = [name for name in tour if name not in (HAMMER.name, DIFFERENTIAL.name)]
     brief += [DIFFERENTIAL.name] * (not real.uses_ray(arguments))
     arguments.scenarios = [*brief, HAMMER.name]
     stress = _stress(arguments, replace(options, at_own_length=tuple(brief)))
     arguments.only = OVERLAY
-    timed = Options((BENCH.name,), (), cycles=BENCH.default_cycles, seed=options.seed)
+    timed = Options((BENCH.name,), (), cycles=arguments.samples, seed=options.seed)
     return stress, _bench(arguments, replace(timed, tp=options.tp, timeout=options.timeout))
 
 
