@@ -8,10 +8,10 @@ shift
 export LD_LIBRARY_PATH=$(echo "$debian"/usr/lib/*-linux-gnu)
 bin=$debian/usr/bin
 for key in host user; do "$bin/ssh-keygen" -q -t ed25519 -N "" -f "$key.key"; done
-echo "10.78.0.2 $(cat host.key.pub)" >known_hosts
+echo "[10.78.0.2]:2222 $(cat host.key.pub)" >known_hosts
 echo "tester:x:1000:1000::$PWD:/bin/sh" >passwd
 cat >sshd_config <<CONF
-ListenAddress 10.78.0.2
+ListenAddress 10.78.0.2:2222
 HostKey $PWD/host.key
 AuthorizedKeysFile $PWD/user.key.pub
 PidFile none
@@ -32,7 +32,7 @@ ip link add wire type veth peer name wire netns $other
 ip address add 10.78.0.1/24 dev wire && ip link set wire up && ip link set lo up
 until grep -qs listening sshd.log; do kill -0 $other && sleep 0.05 || exit; done
 
-ssh="$bin/ssh -F none -o BatchMode=yes -o UserKnownHostsFile=known_hosts -i user.key tester@10.78.0.2"
+ssh="$bin/ssh -F none -p 2222 -o BatchMode=yes -o UserKnownHostsFile=known_hosts -i user.key tester@10.78.0.2"
 here="env GLOO_SOCKET_IFNAME=wire VLLM_HOST_IP=10.78.0"
 status=0
 "$@" --address 10.78.0.1 --node "$here.1" --node "$ssh $here.2" || status=$?
