@@ -56,12 +56,12 @@ def test_stock_fails_and_the_overlay_holds(tmp_path):
 
 
 def test_dummy_batch_changes_tokens_of_vllms_own_runner_until_it_is_padded(tmp_path):
-    words = ("dummy-spoils-cache", "pause-rpc", "--worker", "real", "--compare", "--cycles", 1)
+    words = ("unpaused-rpc", "dummy-spoils-cache", "--worker", "real", "--compare", "--cycles", 1)
     results = stress(tmp_path, *words, release=OLDEST, status=0)
-    assert [r["verdict"] for r in results.values()] == ["violation", "hang", "holds", "holds"]
-    assert results["overlay", "dummy-spoils-cache"]["tokens_checked"] == 96 + 1 + 32 + 2 * 8
-    # These come after updates, so they show that other weights were loaded.
-    assert results["overlay", "pause-rpc"]["tokens_checked"] > 16
+    assert [r["verdict"] for r in results.values()] == ["hang", "violation", "holds", "holds"]
+    assert results["overlay", "dummy-spoils-cache"]["tokens_checked"] == 64 + 1 + 16 + 2 * 8
+    # Most of these come after an update, so they show that other weights were loaded.
+    assert results["overlay", "unpaused-rpc"]["tokens_checked"] == 64 + 2 * 8
 
 
 def test_prove_shows_that_the_newest_stock_fails_and_the_overlay_does_all_else_alike(tmp_path):

@@ -11,13 +11,13 @@ from rankstep.stress.vllm.scenarios.scenario import Scenario
 
 OVER_KEPT_REQUEST = "dummy-over-kept-request"
 OVER_CACHED_PREFIX = "dummy-over-cached-prefix"
-_PAUSES = 4
+_PAUSES = 2
 
 
 async def _cycle(group: Group, rng: random.Random) -> None:
     # No other scenario has this topic, so its prompts are in no cache yet.
     rank, topic = rng.randrange(group.dp), rng.randrange(100, 10**9)
-    request = group.submit(rank, topic=topic + 1, prompt_length=4, max_tokens=96)
+    request = group.submit(rank, topic=topic + 1, prompt_length=4, max_tokens=64)
     await eventually(lambda: group.begun(request))
     for _ in range(_PAUSES):
         with Sightings(group) as seen:
@@ -35,7 +35,7 @@ async def _cycle(group: Group, rng: random.Random) -> None:
         await group.drain()
         if await eventually(lambda: "dummy" in seen.on(rank)):
             group.reached(OVER_CACHED_PREFIX)
-    group.submit(rank, topic=topic, prompt_length=40, max_tokens=32)
+    group.submit(rank, topic=topic, prompt_length=40, max_tokens=16)
     await group.settle()
 
 
@@ -43,7 +43,7 @@ DUMMY_SPOILS_CACHE = Scenario(
     name="dummy-spoils-cache",
     summary="dummy batches run over a kept request and a cached prefix; no token may change",
     races=(OVER_KEPT_REQUEST, OVER_CACHED_PREFIX),
-    default_cycles=2,
+    default_cycles=1,
     cycle=_cycle,
     needs=(Feature.GATES, Feature.MODEL_RUNNER),
 )

@@ -38,7 +38,13 @@ def _store_in_a_step_of_its_own() -> None:
     def update(
         _: Any, layer: Any, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor
     ) -> None:
-        _store(key, value, cache[0], cache[1], slots)
+        # From 0.23 a block holds its keys and then its values.
+        halves = (
+            cache
+            if cache.dim() == 5
+            else cache.view(*cache.shape[:2], -1, key.shape[2]).chunk(2, 2)
+        )
+        _store(key, value, halves[0], halves[1], slots)
 
     if cpu_attn.CPUAttentionBackend.forward_includes_kv_cache_update:
         cpu_attn.CPUAttentionBackend.forward_includes_kv_cache_update = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -38,7 +39,9 @@ class PlainTorchWorker(cpu_worker.CPUWorker):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
 
     def init_device(self) -> None:
-        super().init_device()
+        # 0.18 refuses to start without these, which only make it faster.
+        with mock.patch.dict(os.environ, LD_PRELOAD="libtcmalloc libiomp"):
+            super().init_device()
         # For async scheduling, which upstream does not offer on CPUs.
         vars(torch).update(Event=_NoDevice)
         vars(torch.cuda).update(stream=_NoDevice, current_stream=_NoDevice)
