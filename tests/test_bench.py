@@ -6,7 +6,7 @@ import xml.etree.ElementTree
 import pytest
 
 from rankstep.bench.figures import summarise
-from rankstep.cli.bench import _publish
+from rankstep.cli.bench import publish
 from rankstep.stress.history import Writer
 from rankstep.stress.options import Options
 from rankstep.stress.run_folder import RunFolder
@@ -103,7 +103,7 @@ def test_a_run_that_ends_before_its_first_time_is_printed_without_a_plot(tmp_pat
     folder.new_arm_folder("stock")
     Writer(folder.new_history("stock", "bench")).record("sample", name="throughput", value=300)
     folder.add(Result("bench", "stock", Verdict.HANG, ["a pause hung"], 0, {}, {}, 0, 1.0, []))
-    _publish(folder, as_json=False)
+    publish(folder, as_json=False)
     printed = capsys.readouterr().out
     assert "300.0" in printed
     assert "a pause hung" in printed

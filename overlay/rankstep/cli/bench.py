@@ -77,11 +77,11 @@ def measure(target: Target, out: Path | None) -> RunFolder:
 
 
 def publish(folder: RunFolder, *, as_json: bool) -> None:
-    from rankstep.bench.figures import FILE_NAME, read_figures
+    from rankstep.bench.figures import FILE_NAME, summarise
     from rankstep.bench.plot import plot_times
     from rankstep.bench.table import print_figures
 
-    figures = read_figures(folder.path)
+    figures = summarise(folder.path, folder.options.arms)
     if as_json:
         print((folder.path / FILE_NAME).read_text(), end="")
     if not figures:
