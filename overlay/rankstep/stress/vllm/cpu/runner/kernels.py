@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from typing import Any
 
@@ -20,6 +21,7 @@ def install_kernels() -> None:
         "compute_slot_mapping_kernel_impl": _map_slots,
         "prepack_moe_weight": lambda weight, packed, _: packed.copy_(weight),
         "cpu_fused_moe": _run_experts,
+        "greedy_argmax": lambda logits: logits.argmax(dim=-1),
     }.items():
         setattr(torch.ops._C, name, kernel)
     cpu_attn.ops.cpu_attn_get_scheduler_metadata = _do_nothing
@@ -30,6 +32,11 @@ def install_kernels() -> None:
     for module in (torch.cpu, torch._C._cpu):
         vars(module).update(_is_amx_tile_supported=lambda: False)
     _store_in_a_step_of_its_own()
+    # Our packing changes nothing, and from 0.25 to 0.27 a packed weight could not be reloaded.
+    with contextlib.suppress(ImportError):
+        from vllm.model_executor.layers.fused_moe import cpu_fused_moe
+
+        cpu_fused_moe.replace_parameter = _do_nothing
 
 
 def _store_in_a_step_of_its_own() -> None:
