@@ -5,7 +5,6 @@ import shlex
 
 import pytest
 
-import releases
 from rankstep.stress.history import read_events
 from rankstep.stress.vllm.scenarios import SCENARIOS
 from support import MAIN, NEWEST, OLDEST, rankstep
@@ -29,7 +28,8 @@ def waits_of(result):
     return {finding.split(" ", 2)[2] for finding in result["findings"][:2]}
 
 
-@pytest.mark.parametrize("release", releases.tested_in_ci())
+# The matrix has the releases between.
+@pytest.mark.parametrize("release", [MAIN, NEWEST])
 def test_overlay_holds_in_every_scenario(release, tmp_path):
     results = stress(tmp_path, "--all", release=release, status=0, RANKSTEP="strict")
     unfit = {MAIN: {"independent-update", "frozen-store"}, NEWEST: {"idle-node-death"}}

@@ -44,6 +44,11 @@ def test_named_hazard_takes_the_length(monkeypatch):
     assert (options.scenarios, options.cycles, options.at_own_length) == (("pause-rpc",), 9, ())
 
 
+def test_servers_are_not_split_by_sizes_that_only_vllm_is_given(tmp_path):
+    words = "retried-pause", "--model", "x", "--", "--tensor_parallel_size=2"
+    assert_one_line_refusal(in_process("stress", *words, cwd=tmp_path), "only some ranks")
+
+
 def test_ray_has_no_gates(monkeypatch):
     options = options_for("--", "--data-parallel-backend", "ray", monkeypatch=monkeypatch)
     assert (options.scenarios, options.cycles) == (("hammer",), 200)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,6 +36,7 @@ OPTIONS = (
 LAUNCH_OPTIONS = ("node", "address", "cpu_workers", "one_gpu")
 _DEFAULT_MEGABYTES = 64
 _DEFAULT_CYCLES = 200
+_SIZE = re.compile(r"(-[dtp]p|--\w+[-_]parallel[-_]size)(=.*)?")
 # The harness chooses these, or has an option of its own for them.
 _TAKEN = {
     "--port": "",
@@ -98,7 +100,10 @@ def _launch_offers(arguments: argparse.Namespace) -> frozenset[Feature]:
     if uses_ray(arguments):
         return LAUNCHED
     is_light = arguments.cpu_workers and arguments.worker != "real"
-    return LAUNCHED | GATED | (set() if is_light else {Feature.MODEL_RUNNER})
+    offers = LAUNCHED | GATED | (set() if is_light else {Feature.MODEL_RUNNER})
+    # The GPUs can be shared out among servers only by sizes that the harness knows.
+    hides_sizes = any(_SIZE.fullmatch(word) for word in arguments.engine_words)
+    return offers - {Feature.SEPARATE_SERVERS} if hides_sizes else offers
 
 
 def _with_scenarios(
