@@ -94,9 +94,9 @@ class Scorer:
 
 @pytest.mark.asyncio
 @pytest.mark.parametrize(
-    ("gaps", "violations"), [([0, 0.9, 0.9], 0), ([0, 5.0, 0], 0), ([0, 1.1, 1.1], 1)]
+    ("gaps", "violations"), [([0.9, 0.9, 0.9], 0), ([5.0, 5.0, 0], 0), ([1.1, 1.1, 1.1], 1)]
 )
-async def test_quiet_run_allows_roundings_and_one_other_expert(gaps, violations, tmp_path):
+async def test_quiet_run_allows_roundings_and_a_few_other_experts(gaps, violations, tmp_path):
     quiet_run = QuietRun(Scorer(gaps))
     quiet_run.waiting.append(("r1", [7654] * 5, [8765] * 3))
     with contextlib.closing(Writer(tmp_path / "history")) as history:

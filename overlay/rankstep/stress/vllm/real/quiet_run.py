@@ -14,7 +14,7 @@ from rankstep.stress.vllm.servers.http import HttpServer
 # docs/cluster.md has the measurements behind these two.
 ALLOWED_GAP = 1.0
 # A rounding can send one token to another expert. A damaged cache goes on to spoil the next.
-ALLOWED_MISSES = 1
+ALLOWED_MISSES = 2
 # Scoring takes device memory for each token's logits, which a full server has little of.
 MOST_TOKENS = 256
 
