@@ -64,8 +64,6 @@ def test_ray_has_no_gates(monkeypatch):
         (["differential", "--model", "x"], "needs --compare"),
         (["--worker", "real", "--pp", "2"], "does not go with --worker real"),
         (["--worker", "light", "--model", "x"], "cannot run --model"),
-        (["--one-gpu"], "is for --model"),
-        (["--one-gpu", "--model", "x", "--tp", "2"], "does not go with --one-gpu"),
     ],
 )
 def test_bad_usage_gets_one_line(arguments, words, tmp_path):

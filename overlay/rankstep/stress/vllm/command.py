@@ -30,7 +30,7 @@ from rankstep.stress.vllm.scenarios.hammer import HAMMER
 from rankstep.stress.vllm.scenarios.scenario import Scenario
 
 _BENCH_FORWARD_MS = 20
-_BENCH_LAUNCH_OPTIONS = ("node", "address", "update_mb", "timeout", "one_gpu")
+_BENCH_LAUNCH_OPTIONS = ("node", "address", "update_mb", "timeout")
 # Longer forwards would make a regular wave look like a hang.
 _forward_time = integer(0, 100)
 
@@ -64,7 +64,6 @@ def _add_stress_flags(parser: argparse.ArgumentParser) -> tuple[str, ...]:
         "address",
         "cpu_workers",
         "worker",
-        "one_gpu",
         *real.OPTIONS,
     )
 

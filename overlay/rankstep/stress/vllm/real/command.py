@@ -33,7 +33,7 @@ OPTIONS = (
     "update_mb",
     "prompts",
 )
-LAUNCH_OPTIONS = ("node", "address", "cpu_workers", "one_gpu")
+LAUNCH_OPTIONS = ("node", "address", "cpu_workers")
 _DEFAULT_MEGABYTES = 64
 _DEFAULT_CYCLES = 200
 _SIZE = re.compile(r"(-[dtp]p|--\w+[-_]parallel[-_]size)(=.*)?")
@@ -58,7 +58,6 @@ def add_flags(parser: argparse.ArgumentParser, *, attaching: bool) -> None:
         choices=("light", "real"),
         help="on the CPU: rankstep's light worker (default), or vLLM's own with its model runner",
     )
-    add("--one-gpu", action="store_true", help="put all ranks of --model on one GPU")
     add("--address", metavar="HOST", help="this machine, as the other nodes reach it")
     add("--update-mb", type=megabytes, metavar="MB", help="the size of the update (default: 64)")
     if not attaching:
@@ -202,10 +201,6 @@ def _launch(
         raise UsageError(f"--dp must be 2 or more, and a multiple of the {len(nodes)} nodes")
     if len(nodes) > 1 and not arguments.address:
         raise UsageError("several nodes need --address, by which they reach this machine")
-    if arguments.one_gpu:
-        others = ("node", "address", "tp", "pp", "cpu_workers", "worker")
-        refuse_options(arguments, others, "does not go with --one-gpu")
-        nodes = [[]] * options.dp
     for word in arguments.engine_words:
         flag = word.partition("=")[0].replace("_", "-")
         if flag in _TAKEN:
@@ -213,5 +208,5 @@ def _launch(
         if flag in ("--data-parallel-size", "-dp") and (nodes[1:] or arguments.cpu_workers):
             raise UsageError(f"give {flag} as --dp, before --")
     options, words = replace(options, record=True), arguments.engine_words
-    launch = Launch(options, words, nodes, arguments.address, on_cpu, arguments.one_gpu)
+    launch = Launch(options, words, nodes, arguments.address, on_cpu)
     return LaunchedTarget(launch, offers, access, workload)

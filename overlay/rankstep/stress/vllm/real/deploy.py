@@ -28,8 +28,6 @@ from rankstep.stress.vllm.cpu import environment as cpu
 _VARIABLES = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 _THIS_RANKSTEP = (sys.executable, "-m", "rankstep")
 _MIDDLEWARE = "rankstep.stress.vllm.real.inside.ScenarioRunner"
-# Of the one GPU, for all ranks together.
-_MEMORY_SHARE, _CACHE_BYTES = 0.8, 2**31
 
 
 class Setup(NamedTuple):
@@ -70,8 +68,6 @@ class Launch:
     nodes: Sequence[Sequence[str]]
     address: str | None
     on_cpu: bool
-    # Whether each node is one rank on this machine's first GPU.
-    one_gpu: bool = False
 
     @contextlib.contextmanager
     def start(self, arm: str, arm_folder: Path, setup: Setup) -> Iterator[Running]:
@@ -82,8 +78,7 @@ class Launch:
         def order(node: int, host: str) -> object:
             words = self._shared(scratch, len(nodes), rpc_port)
             words += self._role(node, len(nodes), setup, _host_of(node, host), ports)
-            own = _as_own_host(node) if self.one_gpu else {}
-            own |= self._own_devices(node) if is_split and not self.on_cpu else {}
+            own = self._own_devices(node) if is_split and not self.on_cpu else {}
             own[NODE_VARIABLE] = str(node)
             return {"words": words, "variables": variables | own, "folder": os.getcwd()}
 
@@ -142,10 +137,6 @@ class Launch:
             words += [f"--data-parallel-size-local={options.dp // nodes}"]
             words += [f"--data-parallel-address={self.address or '127.0.0.1'}"]
             words += [f"--data-parallel-rpc-port={rpc_port}"]
-        if self.one_gpu:
-            # A rank that measured its free memory would count its neighbours' as its own.
-            words += [f"--gpu-memory-utilization={_MEMORY_SHARE / options.dp}"]
-            words += [f"--kv-cache-memory-bytes={_CACHE_BYTES}"]
         return words
 
     def _role(self, node: int, nodes: int, setup: Setup, host: str, ports: list[int]) -> list[str]:
@@ -177,14 +168,3 @@ def _host_of(node: int, address: str) -> str:
 
 def _status_of(command: Sequence[str]) -> int:
     return subprocess.run(command, input=b"", capture_output=True, check=False).returncode
-
-
-def _as_own_host(node: int) -> dict[str, str]:
-    """NCCL refuses two ranks on one device of one host. Ranks on two hosts talk over sockets."""
-    return {
-        "NCCL_HOSTID": f"rankstep-{node}",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_HOST_IP": "127.0.0.1",
-    }

@@ -97,8 +97,6 @@ class _LaunchedSession(ServerSession):
             self._unless_dead(self._warm_up(setup.api_servers or 0), "warm up", _WARM_UP_SECONDS)
         runner.folder.tested = f"vLLM {deployment.version}"
         runner.folder.evidence = deployment.evidence(checks_tokens=self._checks_tokens)
-        if target.launch.one_gpu:
-            runner.folder.evidence += "; the ranks share one GPU, and NCCL uses sockets"
 
     def conduct(self, scenario: str, runner: ArmRunner) -> None:
         if scenario != DIFFERENTIAL.name:
