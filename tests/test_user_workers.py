@@ -2,17 +2,20 @@
 
 import contextlib
 import json
+import sys
 
 import pytest
 
 from rankstep.cli import stress
 from rankstep.errors import UsageError
 from rankstep.stress.history import Writer, read_events
+from rankstep.stress.options import Options
 from rankstep.stress.vllm.layout import Layout
 from rankstep.stress.vllm.real.access import Workload
+from rankstep.stress.vllm.real.deploy import Launch
 from rankstep.stress.vllm.real.preflight import Deployment
 from rankstep.stress.vllm.real.quiet_run import MOST_TOKENS, QuietRun
-from support import assert_one_line_refusal, in_process
+from support import MAIN, assert_one_line_refusal, in_process, python_with
 
 
 def options_for(*words, monkeypatch):
@@ -120,3 +123,18 @@ def test_update_keeps_off_a_full_device():
     assert Workload(1, on_host=True).update_words("7") == ["rankstep_all_reduce", "7", "1", "host"]
     # rankstep 0.1 takes no further word.
     assert Workload(1).update_words("7") == ["rankstep_all_reduce", "7", "1"]
+
+
+def test_node_runs_the_rankstep_on_its_path_or_else_this_one():
+    def command_with(path):
+        return Launch(Options((), ()), [], [[], ["env", f"PATH={path}"]], "a", False)._rankstep
+
+    assert list(command_with(python_with(MAIN).parent)) == ["rankstep"]
+    assert list(command_with("/nowhere")) == [sys.executable, "-m", "rankstep"]
+
+
+@pytest.mark.parametrize(("visible", "own"), [("", "2,3"), ("7,5,GPU-a,1", "GPU-a,1")])
+def test_separate_servers_of_one_node_get_their_own_gpus(visible, own, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    launch = Launch(Options((), (), tp=2), [], [[]], None, False)
+    assert launch._own_devices(1) == {"CUDA_VISIBLE_DEVICES": own}
