@@ -7,6 +7,7 @@ import os
 from typing import Any
 from unittest import mock
 
+import vllm
 from vllm.platforms.cpu import CpuPlatform
 
 from rankstep.stress.vllm.cpu.environment import CONTROL_VARIABLE
@@ -41,6 +42,16 @@ class PlainTorchPlatform(CpuPlatform):  # type: ignore[misc]
             from vllm.utils.ompmultiprocessing import OMPProcessManager
 
             OMPProcessManager.__init__ = lambda self, _: setattr(self, "skip_setup", True)
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        # 0.32 gives its stand-in for this kernel one argument too few.
+        if vllm.__version__.startswith("0.32."):
+            from vllm.utils import cpu_triton_utils as kernels
+
+            map_slots = kernels._compute_slot_mapping_kernel_impl
+            kernels._compute_slot_mapping_kernel_impl = lambda *a: map_slots(*a[:6], a[7], a[6])
+        super().register_triton_kernel_overrides()
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
