@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from weakref import WeakKeyDictionary
 
 from rankstep.stress.options import BENCH_SCENARIO
 from rankstep.stress.target import Feature
@@ -136,12 +137,14 @@ async def _one_token(group: Group) -> None:
     await group.open_requests[group.submit(0, max_tokens=1)]
 
 
+# The arms of launched servers run in one process.
+_STOPWATCHES: WeakKeyDictionary[Group, _Stopwatch] = WeakKeyDictionary()
 BENCH = Scenario(
     name=BENCH_SCENARIO,
     summary="times pauses, RPCs and first tokens",
     races=(),
     default_cycles=20,
-    cycle=_Stopwatch().cycle,
+    cycle=lambda group, rng: _STOPWATCHES.setdefault(group, _Stopwatch()).cycle(group, rng),
     needs=(Feature.ONE_SERVER,),
     compares_arms=True,
 )
