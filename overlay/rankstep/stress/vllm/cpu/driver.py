@@ -21,6 +21,7 @@ from typing import Any
 from rankstep.stress import history
 from rankstep.stress.options import Options
 from rankstep.stress.processes import confinement
+from rankstep.stress.processes.ports import unshared_port
 from rankstep.stress.vllm.controls import CONTROLS
 from rankstep.stress.vllm.cpu import environment, naps, probe
 from rankstep.stress.vllm.group import Group
@@ -43,6 +44,10 @@ def main(brief: dict[str, Any]) -> None:
         layout = Layout(**json.loads((_SCRATCH / environment.LAYOUT).read_text()))
         launcher = "front_end" if layout.topology in IN_PROCESS else "serve"
         _preload(f"rankstep.stress.vllm.cpu.{launcher}")
+        if private_network:
+            # vLLM picks a free port long before it binds it, and gloo may take it meanwhile.
+            network = vars(importlib.import_module("vllm.utils.network_utils"))
+            network["_get_open_port"] = lambda *_, **__: unshared_port(_SCRATCH / "ports")
         if not (front_end := os.fork()):
             break
         os.waitpid(front_end, 0)
