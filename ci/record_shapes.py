@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Fingerprint the functions that the fixes rely on, and show how a new release changed them.
+"""Record the shape of all that the fixes rely on, and show how a new release changed it.
 
 Read the differences before you commit them: a recorded shape gets patched.
 """
@@ -19,21 +19,26 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "overlay"))
 
 import releases
 from patched import patched_copy, vllm_series
-from rankstep.engines.vllm.eras import KNOWN_SHAPES, shape_of
+from rankstep.engines.vllm.eras import KNOWN_SHAPES
 from rankstep.engines.vllm.fixes import FIXES
 from rankstep.patching.fix import Need
+from rankstep.patching.reliance import Reliance
 from rankstep.patching.shapes import Source
 from sources import fetch_all
 
 Shapes = dict[str, dict[str, str]]
 
 
+def relied_on(source: Source) -> list[Reliance]:
+    wanted = [fix for fix in FIXES if fix.judge(source).need in (Need.NEEDED, Need.UNKNOWN)]
+    return list(dict.fromkeys(reliance for fix in wanted for reliance in fix.relies_on))
+
+
 def record(sources: dict[str, Source]) -> Shapes:
     shapes: Shapes = {}
     for release, source in sources.items():
-        wanted = [fix for fix in FIXES if fix.judge(source).need in (Need.NEEDED, Need.UNKNOWN)]
-        for function in {function for fix in wanted for function in fix.relies_on}:
-            known, shape = shapes.setdefault(function, {}), shape_of(function, source)
+        for reliance in relied_on(source):
+            known, shape = shapes.setdefault(reliance.key, {}), reliance.shape(source)
             known[shape] = f"{known.get(shape, '')} {release}".strip()
     return dict(sorted(shapes.items()))
 
@@ -45,13 +50,37 @@ def patched_sources(sources: dict[str, Source], scratch: Path) -> dict[str, Sour
     }
 
 
-def describe_changes(shapes: Shapes, release: str, source: Source, before: Source) -> list[str]:
-    changed = [function for function, known in shapes.items() if release in known.values()]
-    lines = [f"vLLM {release} changes {len(changed)} of the functions that the fixes rely on"]
-    for function in changed:
-        old, new = (each.code_of(function).splitlines() for each in (before, source))
-        lines += ["", function, *list(difflib.unified_diff(old, new, lineterm=""))[2:]]
+def describe_changes(release: str, source: Source, before: Source) -> list[str]:
+    changed = [each for each in relied_on(source) if each.shape(source) != each.shape(before)]
+    lines = [f"vLLM {release} changes {len(changed)} of the things that the fixes rely on"]
+    for reliance in changed:
+        users = ", ".join(fix.name for fix in FIXES if reliance in fix.relies_on)
+        lines += ["", reliance.key, f"Needed by {users}"]
+        lines += _difference(reliance.outline(before), reliance.outline(source))
+        if any(each.function(reliance.function) for each in (before, source)):
+            old, new = (each.code_of(reliance.function).splitlines() for each in (before, source))
+            lines += ["In the code:", *_difference(old, new)]
     return lines
+
+
+def _difference(old: list[str], new: list[str]) -> list[str]:
+    return list(difflib.unified_diff(old, new, lineterm=""))[2:]
+
+
+def update(new: str | None) -> list[str]:
+    """Writes the shapes, and adds `new` to the list of releases. Returns what it has changed."""
+    listed = releases.every_release()
+    names = listed if not new or new in listed else [*listed, new]
+    sources = {release: Source(folder) for release, folder in fetch_all(names).items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        shapes = record(sources | patched_sources(sources, Path(scratch)))
+    KNOWN_SHAPES.write_text(json.dumps(shapes, indent=2) + "\n")
+    if names is not listed:
+        releases.LIST.write_text(f"{releases.LIST.read_text().rstrip()}\n{new}\n")
+    if not new:
+        return []
+    before = sources[names[max(0, names.index(new) - 1)]]
+    return describe_changes(new, sources[new], before)
 
 
 def main() -> int:
@@ -60,20 +89,10 @@ def main() -> int:
     new = parser.parse_args().release
     if new and not re.fullmatch(r"\d[\w.]*", new):
         parser.error(f"{new!r} is not a release number")
-    listed = releases.every_release()
-    names = listed if not new or new in listed else [*listed, new]
     try:
-        sources = {release: Source(folder) for release, folder in fetch_all(names).items()}
+        print(*update(new), sep="\n", end="\n" if new else "")
     except subprocess.CalledProcessError:
         parser.exit(2, "record_shapes: a wheel could not be fetched; nothing was changed\n")
-    with tempfile.TemporaryDirectory() as scratch:
-        shapes = record(sources | patched_sources(sources, Path(scratch)))
-    KNOWN_SHAPES.write_text(json.dumps(shapes, indent=2) + "\n")
-    if new:
-        before = sources[names[max(0, names.index(new) - 1)]]
-        print(*describe_changes(shapes, new, sources[new], before), sep="\n")
-    if names is not listed:
-        releases.LIST.write_text(f"{releases.LIST.read_text().rstrip()}\n{new}\n")
     return 0
 
 

@@ -156,6 +156,22 @@ def test_question_is_answered_while_a_resume_waits_for_a_drain(shape):
 
 
 @many_schedules
+@given(shapes, st.lists(st.sampled_from([call for call in CALLS if len(call) != 2] + PAUSES)))
+def test_every_rank_answers_a_question_as_after_all_calls_before_it(shape, calls):
+    with simulate(**shape) as group:
+        group.request(0, 30)
+        paused, asleep, due = False, False, {}
+        for call in calls:
+            asleep = call[0] == "sleep" or (asleep and call[0] != "wake_up")
+            if call[0] in ("pause_scheduler", "sleep", "resume_scheduler", "wake_up"):
+                paused = asleep or call[0] == "pause_scheduler"
+            group.call(*call)
+            due[group.call("is_scheduler_paused")] = {paused}
+        assert group.join() == []
+        assert {ask: {a.result for a in group.answers[ask].values()} for ask in due} == due
+
+
+@many_schedules
 @given(shapes, st.lists(st.tuples(st.sampled_from(MODES), st.booleans()), max_size=3), st.data())
 def test_separate_servers_hold_with_retries_and_an_early_resume(shape, cycles, data):
     with simulate(**shape) as group:

@@ -62,7 +62,13 @@ def _open_ledger(engine: Engine, package: ModuleType) -> None:
         return
     for stray in find_strays():
         say(stray)
-    plan = make_plan(engine.fixes, Source(Path(package.__path__[0])), settings)
+    source = Source(Path(package.__path__[0]))
+    found = engine.look_up_receipt(source)
+    if found.problem:
+        say(found.problem)
+    plan = make_plan(engine.fixes, source, settings, found.receipt)
+    if found.receipt and any(decision.by_receipt for decision in plan):
+        ledger.receipt = found.receipt.digest
     for decision in plan:
         unapplied = State.LEFT_OUT if decision.leaves_gap else State.NOT_NEEDED
         state = State.ARMED if decision.apply else unapplied
@@ -78,7 +84,8 @@ def _summarise(plan: list[Decision]) -> str:
     names: dict[str, list[str]] = defaultdict(list)
     for decision in plan:
         if decision.apply:
-            outcome = "planned" if decision.need is Need.NEEDED else f"planned ({decision.reason})"
+            is_known = decision.need is Need.NEEDED and not decision.by_receipt
+            outcome = "planned" if is_known else f"planned ({decision.reason})"
         elif decision.leaves_gap:
             outcome = f"left out ({decision.reason})"
         else:

@@ -73,6 +73,7 @@ class Examination:
     fields: dict[str, object] = field(default_factory=dict)
     headers: dict[str, str] = field(default_factory=dict)
     caveat: str = ""
+    warnings: list[str] = field(default_factory=list)
 
 
 def find_package(name: str) -> Package | None:
@@ -105,5 +106,7 @@ def assess_hazard(hazard: Hazard, finding: Assessment | None, plan: list[Decisio
         return Exposure(hazard, Status.UNKNOWN, forced[0].reason)
     if applied := [decision.fix for decision in decisions if decision.apply]:
         status = Status.REPORTED if all(fix.only_reports for fix in applied) else Status.CURED
-        return Exposure(hazard, status, f"by {' and '.join(fix.name for fix in applied)}")
+        vouched = {f", {d.reason}" for d in decisions if d.apply and d.by_receipt}
+        names = " and ".join(fix.name for fix in applied)
+        return Exposure(hazard, status, f"by {names}{''.join(vouched)}")
     return Exposure(hazard, _WITHOUT_FIX[decisions[0].need], decisions[0].reason)

@@ -148,6 +148,7 @@ class Engine:
     def sleep(self, level, mode):
         def release(_):
             self.model_executor.is_sleeping = True
+            self.model_executor.sleeping_tags = {"weights", "kv_cache"}
             self.scheduler.begun.clear()
 
         paused = self.pause_scheduler(mode)
@@ -159,6 +160,7 @@ class Engine:
             self.wake_failures -= 1
             raise RuntimeError("no room")
         self.model_executor.is_sleeping = False
+        self.model_executor.sleeping_tags = set()
         self.resume_scheduler()
 
 

@@ -17,7 +17,7 @@ from rankstep.install_hints import install_command
 from rankstep.patching.engine import all_fixes, load_engine
 from rankstep.patching.fix import Need
 from rankstep.patching.settings import Settings, read_record_folder, read_settings
-from rankstep.patching.variables import find_strays, find_unwritable
+from rankstep.patching.variables import find_strays, why_unwritable
 
 SUMMARY = "Say which hazards this install has, and which fixes apply."
 FORMAT = 1
@@ -37,10 +37,13 @@ def run(options: argparse.Namespace) -> int:
     return int(report["exit_status"])
 
 
-def _warnings() -> list[str]:
-    folder = read_record_folder()
-    unwritable = find_unwritable(folder) if folder else None
-    return [*find_strays(), *([unwritable] if unwritable else [])]
+def _warnings(found: list[Examination]) -> list[str]:
+    warnings = [*find_strays(), *(warning for each in found for warning in each.warnings)]
+    if (folder := read_record_folder()) and (cause := why_unwritable(folder)):
+        warnings.append(
+            f"RANKSTEP_DIR={folder} cannot be written ({cause}), so nothing is recorded"
+        )
+    return warnings
 
 
 def _report(settings: Settings, found: list[Examination]) -> dict[str, Any]:
@@ -62,7 +65,7 @@ def _report(settings: Settings, found: list[Examination]) -> dict[str, Any]:
         "trigger": next((each.trigger for each in found if each.trigger), None),
         "engines": {name: package and asdict(package) for name, package in engines.items()},
         **{name: value for each in found for name, value in each.fields.items()},
-        "warnings": _warnings(),
+        "warnings": _warnings(found),
         "hazards": [
             {**asdict(e.hazard), "status": e.status.value, "reason": e.reason} for e in exposures
         ],

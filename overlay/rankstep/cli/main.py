@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rankstep import __version__
-from rankstep.cli import bench, diagnose, doctor, node, patches, prove, report, stress
+from rankstep.cli import bench, diagnose, doctor, node, patches, prove, qualify, report, stress
 from rankstep.errors import ExitStatus, UsageError
 
 _COMMANDS = {
@@ -18,6 +18,7 @@ _COMMANDS = {
     "stress": stress,
     "bench": bench,
     "prove": prove,
+    "qualify": qualify,
     "diagnose": diagnose,
     "report": report,
     "patches": patches,
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name in words:
             command.configure(own_parser)
     try:
-        takes_more = "--" in words and words[0] in ("stress", "bench", "prove")
+        takes_more = "--" in words and words[0] in ("stress", "bench", "prove", "qualify")
         end = words.index("--") if takes_more else len(words)
         options = parser.parse_args(words[:end])
         options.engine_words = words[end + 1 :]

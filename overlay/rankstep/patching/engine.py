@@ -9,6 +9,8 @@ from types import ModuleType
 from rankstep import registry
 from rankstep.patching.fix import Fix
 from rankstep.patching.ledger import Ledger
+from rankstep.patching.receipt import Lookup, Subject, look_up_receipt, receipt_path
+from rankstep.patching.shapes import Source
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,13 @@ class Engine:
     ledger: Ledger
     # Called with each watched module. Instruments change no protocol, so `observe` has them too.
     add_instruments: Callable[[ModuleType], None]
+    # For an engine that `rankstep qualify` can vouch for.
+    describe_install: Callable[[Source], Subject] | None = None
+
+    def look_up_receipt(self, source: Source) -> Lookup:
+        if describe := self.describe_install:
+            return look_up_receipt(lambda: describe(source))
+        return Lookup(receipt_path())
 
 
 def load_engine(name: str) -> Engine:

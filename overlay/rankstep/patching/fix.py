@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from rankstep.patching.reliance import Reliance
 from rankstep.patching.shapes import Source
 
 Method = Callable[..., Any]
@@ -30,6 +31,8 @@ class Assessment:
 
     need: Need
     reason: str
+    # What the user can do if the need is unknown.
+    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,8 @@ class Fix:
     summary: str
     module: str
     wraps: tuple[Wrap, ...]
-    # The upstream functions whose shapes `judge` compares with the recorded ones.
-    relies_on: tuple[str, ...]
+    # What it needs of upstream. `judge` compares each one's shape with the recorded ones.
+    relies_on: tuple[Reliance, ...]
     judge: Callable[[Source], Assessment]
     # Fixes that must be in force too, wherever this release needs them.
     needs: tuple[str, ...] = ()

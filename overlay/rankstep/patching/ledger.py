@@ -41,6 +41,8 @@ class Ledger:
         self.entries: dict[str, Entry] = {}
         # What this process runs by agreement with the others. An active fix only lies ready.
         self.in_force: list[str] = []
+        # The digest of the receipt on which the plan rests, if it does.
+        self.receipt = ""
 
     def snapshot(self) -> dict[str, Any]:
         return {

@@ -93,8 +93,8 @@ def _places(fix: Fix, live_class: type) -> Iterator[tuple[type, str]]:
         if (depth := depths.get(wrap.owner)) is not None:
             # A subclass has a constructor of its own, and has to call its parent's.
             spans.append((classes[depth * (wrap.method == "__init__") : depth + 1], wrap.method))
-    for function in fix.relies_on:
-        owner, _, name = function.partition(":")[2].partition(".")
+    for reliance in fix.relies_on:
+        owner, _, name = reliance.function.partition(":")[2].partition(".")
         if owner in depths and name != "__init__":
             spans.append((classes, name))
     return ((owner, name) for span, name in spans for owner in span if name in vars(owner))

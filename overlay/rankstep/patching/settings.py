@@ -64,7 +64,11 @@ def read_watchdog_seconds(environ: Mapping[str, str] = os.environ) -> float:
 
 
 def read_record_folder(environ: Mapping[str, str] = os.environ) -> Path | None:
-    value = _read("RANKSTEP_DIR", environ)[1]
+    return read_path("RANKSTEP_DIR", environ)
+
+
+def read_path(variable: str, environ: Mapping[str, str] = os.environ) -> Path | None:
+    value = _read(variable, environ)[1]
     return Path(os.path.abspath(os.path.expanduser(value))) if value else None
 
 

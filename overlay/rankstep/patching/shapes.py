@@ -11,7 +11,7 @@ from pathlib import Path
 from rankstep.patchset.presence import present_patches
 from rankstep.patchset.series import Patch
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+Function = ast.FunctionDef | ast.AsyncFunctionDef
 _WITHOUT_EFFECT = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
 
 
@@ -25,6 +25,8 @@ class Source:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._trees: dict[str, ast.Module] = {}
+        # Several fixes rely on the same things.
+        self.shapes: dict[object, str] = {}
 
     @classmethod
     def installed(cls, package: str) -> Source | None:
@@ -37,15 +39,27 @@ class Source:
         return present_patches(self.folder, self.folder.name)
 
     def fingerprint(self, function: str) -> str | None:
+        """Of a function, a class or a whole file."""
         node = self._find(function)
         return fingerprint_of(node) if node else None
+
+    def function(self, function: str) -> Function | None:
+        node = self._find(function)
+        return node if isinstance(node, Function) else None
+
+    def lineage(self, name: str) -> list[ast.ClassDef]:
+        """A class, and then those of its ancestors that are in the same file."""
+        node, file = self._find(name) if ":" in name else None, name.partition(":")[0]
+        if not isinstance(node, ast.ClassDef):
+            return []
+        parents = [b.id for b in node.bases if isinstance(b, ast.Name) and b.id != node.name]
+        return [node, *(each for parent in parents for each in self.lineage(f"{file}:{parent}"))]
 
     def defines(self, function: str) -> bool:
         return self._find(function) is not None
 
     def parameters_of(self, function: str) -> list[str] | None:
-        node = self._find(function)
-        if not isinstance(node, _FUNCTIONS):
+        if (node := self.function(function)) is None:
             return None
         return [parameter.arg for parameter in (*node.args.posonlyargs, *node.args.args)]
 
@@ -56,12 +70,12 @@ class Source:
 
     def _find(self, function: str) -> ast.AST | None:
         file, _, qualified_name = function.partition(":")
-        node: ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef = self._tree(file)
-        for name in qualified_name.split("."):
+        node: ast.Module | ast.ClassDef | Function = self._tree(file)
+        for name in filter(None, qualified_name.split(".")):
             matches = [
                 child
                 for child in node.body
-                if isinstance(child, (ast.ClassDef, *_FUNCTIONS)) and child.name == name
+                if isinstance(child, ast.ClassDef | Function) and child.name == name
             ]
             if not matches:
                 return None

@@ -14,7 +14,7 @@ from rankstep.registry import ENGINES
 # By what a user may take each to be called after the prefix.
 _VARIABLES = {"MODE": "RANKSTEP"} | {
     word: f"RANKSTEP_{word}"
-    for word in "DIR ENABLE LOCKSTEP_RUNNERS OVERRULE PEER_TIMEOUT SKIP WATCHDOG".split()  # noqa: SIM905
+    for word in "DIR ENABLE LOCKSTEP_RUNNERS OVERRULE PEER_TIMEOUT QUALIFIED SKIP WATCHDOG".split()  # noqa: SIM905
 }
 _ENGINE_PREFIX = re.compile(f"^({'|'.join(ENGINES)})_".upper())
 _OF_THE_HARNESS = ("RANKSTEP_STRESS_", "RANKSTEP_ENVS")
@@ -37,12 +37,12 @@ def find_strays(environ: Mapping[str, str] = os.environ) -> list[str]:
     return strays
 
 
-def find_unwritable(folder: Path) -> str | None:
-    """Why no record could be kept there. It leaves nothing behind, not even the folder."""
+def why_unwritable(folder: Path) -> str | None:
+    """It leaves nothing behind, not even the folder."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     try:
         # Tried, because `os.access` says yes to root whatever the file system will do.
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        return f"RANKSTEP_DIR={folder} cannot be written ({error.strerror}), so nothing is recorded"
+        return str(error.strerror)
     return None

@@ -57,14 +57,21 @@ def load_harness(engine: str) -> Harness:
 
 
 def add_shared_flags(parser: ArgumentParser, command: str) -> None:
-    """Those that both commands have, and then each engine's."""
-    engines, add = registry.ENGINES, parser.add_argument
+    """Those that all these commands have, and then each engine's."""
+    engines = [name for name in registry.ENGINES if command in load_harness(name).commands]
+    add = parser.add_argument
     add("--target", type=str.lower, choices=engines, default=DEFAULT_ENGINE, help="the engine")
     add("--tp", type=integer(1, MAX_SIZE), metavar="N", help="the size of tensor parallelism")
     add("--seed", type=integer(0, 2**63 - 1), default=0, metavar="N", help="default: 0")
     add("--node", action="append", metavar="WORDS", help="what runs a command on a node; repeat it")
     add("--timeout", type=duration, help="the time after which a real engine counts as hung")
-    add("--out", type=Path, metavar="DIR", help="a new or empty folder (default: rankstep-runs/)")
+    if command != "qualify":
+        add(
+            "--out",
+            type=Path,
+            metavar="DIR",
+            help="a new or empty folder (default: rankstep-runs/)",
+        )
     flags = {name: load_harness(name).commands[command].add_flags(parser) for name in engines}
     parser.set_defaults(flags_by_engine=flags)
 

@@ -21,12 +21,28 @@ from rankstep.stress.verdict import Result, conclude
 _POLL_SECONDS = 0.1
 
 
-def run_arms(target: Target, folder: RunFolder) -> ExitStatus:
+class Stop(Exception):
+    """Ends a run early, with an exit status and a conclusion."""
+
+
+class Guide:
+    """Hears of a run's course, and may raise `Stop`."""
+
+    def before_arm(self, arm: str, display: Display) -> None: ...
+
+    def after_scenario(self, result: Result, display: Display) -> None: ...
+
+
+def run_arms(target: Target, folder: RunFolder, guide: Guide | None = None) -> ExitStatus:
+    guide = guide or Guide()
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_display() as display:
             for arm in folder.options.arms:
-                ArmRunner(target, arm, folder, display).run()
+                guide.before_arm(arm, display)
+                ArmRunner(target, arm, folder, display).run(guide)
+    except Stop as stop:
+        return folder.finish(*stop.args)
     except KeyboardInterrupt:
         return folder.finish(ExitStatus.INTERRUPTED, "interrupted")
     except UsageError as error:
@@ -47,7 +63,7 @@ class ArmRunner:
         self._setup: Hashable = None
         self._session = target.open(self)
 
-    def run(self) -> None:
+    def run(self, guide: Guide) -> None:
         setup_for, scenarios = self._target.setup_for, self.options.scenarios
         setups = list(map(setup_for, scenarios))
         try:
@@ -55,6 +71,7 @@ class ArmRunner:
                 if self._session.spent and Feature.RESTARTS not in self._target.offers:
                     break
                 self._session.conduct(scenario, self)
+                guide.after_scenario(self.folder.results[-1], self.display)
         finally:
             self._session.stop()
 

@@ -7,6 +7,7 @@ from types import ModuleType
 from rankstep.engines.vllm import record, worker_calls
 from rankstep.engines.vllm.fixes import FIXES
 from rankstep.engines.vllm.ledger import LEDGER
+from rankstep.engines.vllm.subject import describe_install
 from rankstep.patching.engine import Engine
 from rankstep.patching.settings import read_record_folder
 
@@ -18,4 +19,4 @@ def _add_instruments(module: ModuleType) -> None:
         record.install(module, folder)
 
 
-ENGINE = Engine("vLLM", FIXES, LEDGER, _add_instruments)
+ENGINE = Engine("vLLM", FIXES, LEDGER, _add_instruments, describe_install)

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
 
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Assessment, Need
-from rankstep.patching.shapes import Source
+from rankstep.patching.reliance import Reliance
+from rankstep.patching.shapes import Source, UnreadableSource
 
-# Written by ci/record_shapes.py: function -> fingerprint -> releases.
+# Written by ci/record_shapes.py: reliance -> shape -> releases.
 KNOWN_SHAPES = Path(__file__).with_name("shapes.json")
+QUALIFY = "run `rankstep qualify` to try the fixes on it"
 
 ENGINE_MODULE = "vllm.v1.engine.core"
 CLIENT_MODULE = "vllm.v1.engine.core_client"
 CORE = "v1/engine/core.py"
 CLIENT = "v1/engine/core_client.py"
+COORDINATOR = "v1/engine/coordinator.py:DPCoordinatorProc.process_input_socket"
 DP_ENGINE = f"{CORE}:DPEngineCoreProc"
 _RUNNER_FILE = "v1/worker/gpu_model_runner.py"
 RUNNER = f"{_RUNNER_FILE}:GPUModelRunner"
 
 # For each change: a function, some code, and whether the change put that code in or took it out.
-_SIGNS: dict[Enum, tuple[str, str, bool]] = {
+SIGNS: dict[Enum, tuple[str, str, bool]] = {
     Change.SHUTDOWN_DRAINS: (f"{DP_ENGINE}.run_busy_loop", "_handle_shutdown", True),
     Change.OLD_WAVE_JOINED: (f"{DP_ENGINE}.add_request", "engines_running = True", True),
     Change.DUMMY_PADDED: (f"{RUNNER}._dummy_run", "sm.fill_(-1)", True),
@@ -54,26 +58,31 @@ def outside(era: Era, source: Source) -> Assessment | None:
     return too_old
 
 
-def needed_in(era: Era, relies_on: tuple[str, ...]) -> Callable[[Source], Assessment]:
+def needed_in(era: Era, relies_on: tuple[Reliance, ...]) -> Callable[[Source], Assessment]:
     def judge(source: Source) -> Assessment:
-        if finding := outside(era, source):
-            return finding
-        known = json.loads(KNOWN_SHAPES.read_text())
-        if changed := [f for f in relies_on if shape_of(f, source) not in known.get(f, ())]:
-            names = ", ".join(function.partition(":")[2] for function in changed)
-            return Assessment(Need.UNKNOWN, f"unknown code in {names}")
+        try:
+            if finding := outside(era, source):
+                return finding
+            changed = unlike_nearest_release(relies_on, source)
+        except UnreadableSource as error:
+            return Assessment(Need.UNKNOWN, f"unknown code: {error}", QUALIFY)
+        if names := dict.fromkeys(each.function.partition(":")[2] for each in changed):
+            return Assessment(Need.UNKNOWN, f"unknown code in {', '.join(names)}", QUALIFY)
         return Assessment(Need.NEEDED, "its code has a known shape")
 
     return judge
 
 
-def shape_of(function: str, source: Source) -> str:
-    """A function that some releases lack is recorded as absent from them."""
-    return source.fingerprint(function) or "absent"
+def unlike_nearest_release(relies_on: tuple[Reliance, ...], source: Source) -> list[Reliance]:
+    """One release must have all the shapes. A mix of two releases' has never been run."""
+    known = json.loads(KNOWN_SHAPES.read_text())
+    alike = {r: known.get(r.key, {}).get(r.shape(source), "").split() for r in relies_on}
+    nearest = Counter(release for releases in alike.values() for release in releases).most_common(1)
+    return [r for r in relies_on if not nearest or nearest[0][0] not in alike[r]]
 
 
 def _has(source: Source, change: Enum) -> bool | None:
-    function, code, added = _SIGNS[change]
+    function, code, added = SIGNS[change]
     # 0.35 has only the second model runner, which pads its dummy batches too.
     if function.startswith(RUNNER) and not (source.folder / _RUNNER_FILE).exists():
         return True

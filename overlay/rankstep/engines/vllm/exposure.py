@@ -7,8 +7,8 @@ import importlib.metadata
 from dataclasses import asdict, replace
 
 from rankstep import boot
+from rankstep.engines.vllm.engine import ENGINE
 from rankstep.engines.vllm.eras import outside
-from rankstep.engines.vllm.fixes import FIXES
 from rankstep.engines.vllm.fixes.revision import REVISION
 from rankstep.engines.vllm.hazards import HAZARDS
 from rankstep.engines.vllm.rehearsal import Rehearsal, rehearse
@@ -22,9 +22,10 @@ from rankstep.exposure import (
     find_patch,
     unless_unloaded,
 )
-from rankstep.hazards import Era
+from rankstep.hazards import Era, Hazard
 from rankstep.patching.fix import Assessment, Need
 from rankstep.patching.plan import Decision, make_plan
+from rankstep.patching.receipt import Lookup, Receipt, receipt_path
 from rankstep.patching.settings import Mode, Settings
 from rankstep.patching.shapes import Source, UnreadableSource
 
@@ -35,14 +36,23 @@ def examine(settings: Settings) -> Examination:
     rehearsal = rehearse() if any(decision.apply for decision in plan) else Rehearsal()
     plan = [_beside_plugins(decision, rehearsal) for decision in plan]
     plugins = "; ".join(filter(None, (", ".join(rehearsal.names), rehearsal.overruling)))
+    source = Source.installed("vllm")
+    found = ENGINE.look_up_receipt(source) if source else Lookup(receipt_path())
+    receipt, is_used = found.receipt, any(decision.by_receipt for decision in plan)
+    vouched = None
+    headers = {"vLLM plugins": plugins} if plugins else {}
+    if receipt:
+        vouched = {"path": str(found.path), "qualified": receipt.qualified, "used": is_used}
+        headers["vLLM receipt"] = f"qualified here at {receipt.qualified} ({found.path})"
     return Examination(
         scope="MoE models with data parallelism",
         trigger=trigger,
         plan=plan,
         exposures=assess(plan),
         in_doubt=list(rehearsal.in_doubt),
-        fields={"protocol": REVISION, "plugins": asdict(rehearsal)},
-        headers={"vLLM plugins": plugins} if plugins else {},
+        fields={"protocol": REVISION, "plugins": asdict(rehearsal), "receipt": vouched},
+        headers=headers,
+        warnings=[found.problem] if found.problem else [],
     )
 
 
@@ -56,17 +66,29 @@ def find_trigger() -> str | None:
 
 def plan_for_install(settings: Settings) -> list[Decision]:
     source = Source.installed("vllm")
-    return make_plan(FIXES, source, settings) if source else []
+    if source is None:
+        return []
+    return make_plan(ENGINE.fixes, source, settings, ENGINE.look_up_receipt(source).receipt)
 
 
 def assess(plan: list[Decision]) -> list[Exposure]:
     source = Source.installed("vllm")
     if source is None:
         return []
-    return [
-        assess_hazard(h, find_patch(h, source) or outside_installed(h.era, source), plan)
-        for h in HAZARDS
-    ]
+    is_used = any(decision.by_receipt for decision in plan)
+    receipt = ENGINE.look_up_receipt(source).receipt if is_used else None
+    return [assess_hazard(h, _find_absence(h, source, receipt), plan) for h in HAZARDS]
+
+
+def _find_absence(hazard: Hazard, source: Source, receipt: Receipt | None) -> Assessment | None:
+    """Why this install lacks the hazard. A run on it counts for more than a reading of it."""
+    exposed = receipt.exposed.get(hazard.id) if receipt else None
+    if exposed:
+        return None
+    finding = find_patch(hazard, source) or outside_installed(hazard.era, source)
+    if receipt and exposed is False and not finding:
+        return Assessment(Need.FIXED_UPSTREAM, f"stock passed {receipt.when}")
+    return finding
 
 
 def stock_statuses() -> dict[str, Status]:
@@ -86,5 +108,6 @@ def _beside_plugins(decision: Decision, rehearsal: Rehearsal) -> Decision:
     if decision.apply and name in rehearsal.lost:
         return replace(decision, need=Need.NEEDED, apply=False, reason=rehearsal.lost[name])
     if decision.apply and name in rehearsal.in_doubt:
-        return replace(decision, need=Need.UNKNOWN, apply=False, reason=rehearsal.in_doubt[name])
+        doubt = f"{rehearsal.in_doubt[name]}; `rankstep qualify --model NAME` tries what a job runs"
+        return replace(decision, need=Need.UNKNOWN, apply=False, reason=doubt)
     return decision

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rankstep.engines.vllm.exposure import find_trigger, outside_installed
 from rankstep.engines.vllm.hazards import HAZARDS
+from rankstep.engines.vllm.their_plugins import PLATFORM, find_plugins
 from rankstep.errors import UsageError
 from rankstep.exposure import find_package
 from rankstep.install_hints import NO_HOOK, install_command
@@ -87,6 +88,16 @@ def _add_bench_flags(parser: argparse.ArgumentParser) -> tuple[str, ...]:
     return *of_cluster, "cpu_workers", "worker", "model", *_BENCH_LAUNCH_OPTIONS
 
 
+def _add_qualify_flags(parser: argparse.ArgumentParser) -> tuple[str, ...]:
+    _add_stress_flags(of_stress := argparse.ArgumentParser())
+    parser.set_defaults(**vars(of_stress.parse_args([])))
+    parser.set_defaults(all=True, compare=True, topology=None, control=None, scenarios=[])
+    add = parser.add_argument
+    add("--dp", type=integer(2, MAX_SIZE), metavar="N", help="ranks (default: 2)")
+    real.add_worker_flag(add)
+    return ()
+
+
 def _with_flags(arguments: argparse.Namespace, options: Options) -> Options:
     return replace(
         options,
@@ -156,6 +167,22 @@ def _prove(arguments: argparse.Namespace, options: Options) -> tuple[Target, Tar
     return stress, _bench(arguments, replace(timed, tp=options.tp, timeout=options.timeout))
 
 
+def _qualify(arguments: argparse.Namespace, options: Options) -> Target:
+    """Every hazard, whatever the code suggests; the differential check; and a soak."""
+    if arguments.engine_words and not arguments.model:
+        raise UsageError("the words after -- are for --model")
+    if (not arguments.model or arguments.worker) and (platforms := find_plugins(PLATFORM)):
+        raise UsageError(
+            f"CPU workers would take the place of the platform plugin {platforms[0].name}, "
+            "so a receipt could not vouch for it; give --model, and no --worker"
+        )
+    arguments.duration, hazards = None, {hazard.id for hazard in HAZARDS}
+    brief = [name for name in _stress(arguments, options).options.scenarios if name in hazards]
+    brief += [DIFFERENTIAL.name] * (not real.uses_ray(arguments))
+    arguments.all, arguments.scenarios = False, [*brief, HAMMER.name]
+    return _stress(arguments, replace(options, at_own_length=tuple(brief)))
+
+
 def _checked_plan(text: str, chosen: tuple[str, ...]) -> str:
     if ("explore" in chosen) == (DIFFERENTIAL.name in chosen):
         raise UsageError("--plan is for the scenario explore or differential; name one of them")
@@ -223,6 +250,7 @@ HARNESS = Harness(
     commands={
         "stress": Command(_add_stress_flags, _stress),
         "bench": Command(_add_bench_flags, _bench),
+        "qualify": Command(_add_qualify_flags, _qualify),
     },
     listing={
         "scenarios": {name: scenario.summary for name, scenario in OFFERED.items()},

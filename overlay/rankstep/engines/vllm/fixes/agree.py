@@ -11,8 +11,9 @@ from __future__ import annotations
 import functools
 from enum import Enum
 
-from rankstep.engines.vllm.eras import CORE, DP_ENGINE, ENGINE_MODULE, needed_in
+from rankstep.engines.vllm.eras import COORDINATOR, DP_ENGINE, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.coexist import describe_overruling, weigh_rivals
+from rankstep.engines.vllm.fixes.loop import DISPATCH
 from rankstep.engines.vllm.fixes.revision import REVISION
 from rankstep.engines.vllm.fixes.scope import has_waves, untested_feature
 from rankstep.engines.vllm.ledger import LEDGER
@@ -21,11 +22,20 @@ from rankstep.engines.vllm.upstream import EngineCore, Payload, TCPStore
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
 from rankstep.patching.ledger import say
+from rankstep.patching.reliance import Order
 
 _RELIED_ON = (
-    f"{DP_ENGINE}._init_data_parallel",
-    f"{CORE}:EngineCoreProc._handle_client_request",
-    "v1/engine/coordinator.py:DPCoordinatorProc.process_input_socket",
+    DISPATCH,
+    Order(
+        f"{DP_ENGINE}.__init__",
+        "a rank has the group's store before its caches, and then waits for READY",
+        "has_coordinator= dp_rank= dp_group= dp_store= _initialize_kv_caches() wait()",
+    ),
+    Order(
+        COORDINATOR,
+        "the coordinator says READY when it has heard from every engine",
+        "engines READY recv()",
+    ),
 )
 _ANY_ROLL_CALL = "rankstep_roll_call"
 # The utility call by which a front end names its fixes and learns the group's. An engine of
@@ -52,7 +62,8 @@ def agreed(engine: EngineCore, fix: str) -> bool:
 def planned_fixes() -> str:
     """What must be equal in all processes, whichever modules they have imported."""
     fixes = [name for name in LEDGER.entries if LEDGER.is_wanted(name)]
-    return f"rankstep protocol {REVISION} with {', '.join(fixes) or 'no fix'}"
+    vouched = f" by the receipt {LEDGER.receipt}" * bool(LEDGER.receipt)
+    return f"rankstep protocol {REVISION} with {', '.join(fixes) or 'no fix'}{vouched}"
 
 
 def _settle_after(init: Method) -> Method:

@@ -12,15 +12,33 @@ from __future__ import annotations
 import sys
 from enum import Enum
 
-from rankstep.engines.vllm.eras import CLIENT, ENGINE_MODULE, needed_in
+from rankstep.engines.vllm.eras import CLIENT, COORDINATOR, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
-from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS
+from rankstep.engines.vllm.fixes.loop import LOOP
 from rankstep.engines.vllm.upstream import EngineCore, Payload
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
+from rankstep.patching.reliance import Order, Presence
 
 # Shared with `no-first-req`, so that the two halves stand or fall together.
-_RELIED_ON = (*LOOP_FUNCTIONS, f"{CLIENT}:DPAsyncMPClient.add_request_async")
+_RELIED_ON = (
+    *LOOP,
+    Order(
+        COORDINATOR,
+        "the coordinator passes an engine's start of a wave on to its peers",
+        "start_wave wave_complete _send_start_wave()",
+    ),
+    Order(
+        f"{CLIENT}:DPAsyncMPClient.add_request_async",
+        "a front end wakes the ranks with FIRST_REQ, and in no other way",
+        "engines_running engines_running= FIRST_REQ first_req_send_socket send() _send_input()",
+    ),
+    Presence(
+        f"{CLIENT}:DPAsyncMPClient.__init__",
+        "a front end has a socket for FIRST_REQ",
+        "first_req_send_socket= current_wave=",
+    ),
+)
 _TO_COORDINATOR = -1
 # A front end's word that the rank to which it sent a request has begun no wave. It has no answer.
 WAVE_OVERDUE = "rankstep_wave_overdue"

@@ -9,15 +9,16 @@ from __future__ import annotations
 
 from concurrent.futures import Future
 
-from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
+from rankstep.engines.vllm.eras import ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
+from rankstep.engines.vllm.fixes.loop import PAUSE, SLEEP
 from rankstep.engines.vllm.state import state_of
 from rankstep.engines.vllm.upstream import EngineCore, WorkerBase
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 from rankstep.patching.ledger import say
 
-_RELIED_ON = (f"{CORE}:EngineCoreProc.pause_scheduler", f"{CORE}:EngineCore.sleep")
+_RELIED_ON = (PAUSE, SLEEP)
 
 
 def wait_for_device(engine: EngineCore) -> None:

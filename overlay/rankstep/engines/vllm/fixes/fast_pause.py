@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
+from rankstep.engines.vllm.eras import DP_ENGINE, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, by_agreement
 from rankstep.engines.vllm.fixes.announce import ANNOUNCE
-from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS
+from rankstep.engines.vllm.fixes.loop import IDLE_CALLBACKS, LOOP
 from rankstep.engines.vllm.fixes.turns.brief_wait import (
     BUSY_SECONDS,
     IDLE_SECONDS,
@@ -23,11 +23,19 @@ from rankstep.engines.vllm.state import state_of
 from rankstep.engines.vllm.upstream import EngineCore
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
+from rankstep.patching.reliance import ALL, Order
 
 _RELIED_ON = (
-    *LOOP_FUNCTIONS,
-    f"{CORE}:EngineCoreProc._process_engine_step",
-    f"{CORE}:EngineCoreProc._notify_idle_state_callbacks",
+    *LOOP,
+    IDLE_CALLBACKS,
+    Order(
+        f"{DP_ENGINE}._process_engine_step", "a step says whether it ran", "step_fn() return", ALL
+    ),
+    Order(
+        f"{DP_ENGINE}._has_global_unfinished_reqs",
+        "the ranks vote at each multiple of a known number of steps",
+        "step_counter dp_sync_interval 0 1 32 return",
+    ),
 )
 _FIXED_INTERVAL = 32
 

@@ -19,8 +19,21 @@ from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
 from rankstep.engines.vllm.upstream import EngineCore, Executor, MessageQueue, Reply
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
+from rankstep.patching.reliance import Order
 
-_RELIED_ON = ("v1/executor/multiproc_executor.py:MultiprocExecutor.collective_rpc",)
+_RELIED_ON = (
+    Order(
+        "v1/executor/multiproc_executor.py:MultiprocExecutor.collective_rpc",
+        "an RPC takes one reply from each of the executor's queues",
+        "enqueue() response_mqs response_mqs= dequeue()",
+        4,
+    ),
+    Order(
+        "v1/executor/multiproc_executor.py:WorkerProc.enqueue_output",
+        "a reply is a status and a result",
+        "SUCCESS FAILURE enqueue()",
+    ),
+)
 
 
 class _ReplyRound:

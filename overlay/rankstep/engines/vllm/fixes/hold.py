@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from rankstep.engines.vllm.eras import ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import by_agreement
-from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS
+from rankstep.engines.vllm.fixes.loop import LOOP
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix
 
@@ -21,8 +21,8 @@ HOLD = by_agreement(
         summary="all ranks run an RPC between the same two forwards",
         module=ENGINE_MODULE,
         wraps=(),
-        relies_on=LOOP_FUNCTIONS,
-        judge=needed_in(Era(), LOOP_FUNCTIONS),
+        relies_on=LOOP,
+        judge=needed_in(Era(), LOOP),
         needs=("take-turns", "tickets"),
     )
 )

@@ -9,16 +9,31 @@ Not needed from vLLM 0.22, which counts the tokens in flight.
 
 from __future__ import annotations
 
-from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
+from rankstep.engines.vllm.eras import DP_ENGINE, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
 from rankstep.engines.vllm.upstream import EngineCore
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
+from rankstep.patching.reliance import Order
 
+_TOKENS = (
+    "num_output_placeholders num_output_placeholders= "
+    "discard_latest_async_tokens discard_latest_async_tokens="
+)
 _RELIED_ON = (
-    "v1/core/sched/scheduler.py:Scheduler.reset_prefix_cache",
-    "v1/core/sched/async_scheduler.py:AsyncScheduler._update_request_with_output",
-    f"{CORE}:EngineCore.reset_prefix_cache",
+    Order(
+        f"{DP_ENGINE}.reset_prefix_cache", "the scheduler resets the cache", "reset_prefix_cache()"
+    ),
+    Order(
+        "v1/core/sched/scheduler.py:Scheduler.reset_prefix_cache",
+        "a reset marks the next token of each running request",
+        f"running {_TOKENS}",
+    ),
+    Order(
+        "v1/core/sched/async_scheduler.py:AsyncScheduler._update_request_with_output",
+        "the mark does nothing but discard one token",
+        f"{_TOKENS} return",
+    ),
 )
 
 

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 from rankstep.engines.vllm.eras import needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, by_agreement
-from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS, runs_kept_requests
+from rankstep.engines.vllm.fixes.loop import LOOP
+from rankstep.engines.vllm.fixes.queries import runs_kept_requests
 from rankstep.engines.vllm.state import state_of
 from rankstep.engines.vllm.upstream import EngineCore
 from rankstep.hazards import Change, Era
@@ -48,8 +49,8 @@ LOCAL_REPEAT = by_agreement(
             Wrap("DPEngineCoreProc", "pause_scheduler", _notice_repeat),
             Wrap("DPEngineCoreProc", "_pause_complete", _without_vote_on_repeat),
         ),
-        relies_on=LOOP_FUNCTIONS,
-        judge=needed_in(Era(since=Change.PAUSE_BY_VOTE), LOOP_FUNCTIONS),
+        relies_on=LOOP,
+        judge=needed_in(Era(since=Change.PAUSE_BY_VOTE), LOOP),
         needs=(AGREE.name,),
     )
 )

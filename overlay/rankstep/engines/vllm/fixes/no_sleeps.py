@@ -19,13 +19,31 @@ from rankstep.engines.vllm.state import client_state_of
 from rankstep.engines.vllm.upstream import AsyncLLM, CoreClient
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
+from rankstep.patching.reliance import Order
 
 _MODULE = "vllm.v1.engine.async_llm"
+_LLM = "v1/engine/async_llm.py:AsyncLLM"
 _RELIED_ON = (
-    "v1/engine/async_llm.py:AsyncLLM.pause_generation",
-    "v1/engine/async_llm.py:AsyncLLM.wait_for_requests_to_drain",
-    f"{CLIENT}:AsyncMPClient.get_output_async",
-    f"{CLIENT}:MPClient.dp_engines_running",
+    Order(
+        f"{_LLM}.pause_generation",
+        "a pause sleeps once, after the engines have answered",
+        "pause_scheduler_async() pause_generation_async() asyncio sleep()",
+    ),
+    Order(
+        f"{_LLM}.wait_for_requests_to_drain",
+        "a drain sleeps between its looks at the engines",
+        "dp_engines_running() asyncio sleep() return",
+    ),
+    Order(
+        f"{CLIENT}:DPAsyncMPClient.get_output_async",
+        "outputs come through one queue",
+        "outputs_queue get()",
+    ),
+    Order(
+        f"{CLIENT}:DPAsyncMPClient.dp_engines_running",
+        "one attribute says whether the engines run",
+        "engines_running return",
+    ),
 )
 # An output passes from task to task, one hop for each turn of the loop. vLLM's own take four.
 _HOPS = 16

@@ -13,8 +13,15 @@ from rankstep.engines.vllm.ledger import LEDGER
 from rankstep.engines.vllm.upstream import EngineCore, WorkerBase
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
+from rankstep.patching.reliance import Presence
 
-_RELIED_ON = (f"{RUNNER}._get_slot_mappings",)
+_RELIED_ON = (
+    Presence(
+        f"{RUNNER}._get_slot_mappings",
+        "a batch's slots are its block tables' buffers, in which -1 means none",
+        "input_batch block_table slot_mapping gpu fill_()",
+    ),
+)
 
 
 def _reach_workers(init: Method) -> Method:

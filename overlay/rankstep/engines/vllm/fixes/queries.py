@@ -2,24 +2,7 @@
 
 from __future__ import annotations
 
-from rankstep.engines.vllm.eras import CORE, DP_ENGINE
 from rankstep.engines.vllm.upstream import EngineCore
-
-# The busy loop and its waves, on which every rule about pausing relies.
-LOOP_FUNCTIONS = (
-    f"{DP_ENGINE}._handle_client_request",
-    f"{DP_ENGINE}._has_global_unfinished_reqs",
-    f"{DP_ENGINE}._pause_complete",
-    f"{DP_ENGINE}.add_request",
-    f"{DP_ENGINE}.resume_scheduler",
-    f"{DP_ENGINE}.run_busy_loop",
-    f"{CORE}:EngineCoreProc._handle_client_request",
-    f"{CORE}:EngineCoreProc._process_input_queue",
-    f"{CORE}:EngineCoreProc.has_work",
-    f"{CORE}:EngineCoreProc.pause_scheduler",
-    "config/parallel.py:ParallelConfig.sync_dp_state",
-    "v1/core/sched/scheduler.py:Scheduler.get_num_unfinished_requests",
-)
 
 
 def pauses_by_vote(engine: EngineCore) -> bool:

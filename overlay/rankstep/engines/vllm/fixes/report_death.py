@@ -17,8 +17,21 @@ from rankstep.engines.vllm.fixes.turns.messages import Kind, kind_of
 from rankstep.engines.vllm.upstream import CoreClient
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
+from rankstep.patching.reliance import Order, Presence
 
-_RELIED_ON = (*ROLL_CALL.relies_on, f"{CLIENT}:_process_utility_output")
+_RELIED_ON = (
+    *ROLL_CALL.relies_on,
+    Order(
+        f"{CLIENT}:_process_utility_output",
+        "a late answer to a call that has failed does no harm",
+        "pop() set_result() set_exception() InvalidStateError raise",
+    ),
+    Presence(
+        f"{CLIENT}:DPAsyncMPClient",
+        "a front end notes what has died",
+        "output_queue_task= engine_dead= coordinator= EngineDeadError()",
+    ),
+)
 _WATCH_SECONDS = 1.0
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from rankstep.engines.vllm.eras import needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
-from rankstep.engines.vllm.fixes.queries import LOOP_FUNCTIONS
+from rankstep.engines.vllm.fixes.loop import LOOP
 from rankstep.engines.vllm.upstream import EngineCore
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
@@ -32,8 +32,8 @@ RESUME_GUARD = by_agreement(
         summary="a rank that is not paused ignores a resume",
         module=AGREE.module,
         wraps=(Wrap("DPEngineCoreProc", "resume_scheduler", _only_when_paused),),
-        relies_on=LOOP_FUNCTIONS,
-        judge=needed_in(Era(Change.PAUSE_BY_VOTE, Change.RESUME_GUARDED), LOOP_FUNCTIONS),
+        relies_on=LOOP,
+        judge=needed_in(Era(Change.PAUSE_BY_VOTE, Change.RESUME_GUARDED), LOOP),
         needs=(AGREE.name,),
     )
 )

@@ -4,4 +4,4 @@ A test fails when the code in this folder no longer has the fingerprint below.
 `ci/pin_revision.py` writes both values.
 """
 
-REVISION, FINGERPRINT = 2, "64c4f2b7ebe84a26"
+REVISION, FINGERPRINT = 2, "0d6e030b6f934484"

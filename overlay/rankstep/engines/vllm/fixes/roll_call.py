@@ -19,8 +19,21 @@ from rankstep.engines.vllm.state import ClientState, client_state_of
 from rankstep.engines.vllm.upstream import CoreClient
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
+from rankstep.patching.reliance import ALL, Order, Presence
 
-_RELIED_ON = (f"{CLIENT}:AsyncMPClient._call_utility_async", f"{CLIENT}:DPAsyncMPClient.__init__")
+_RELIED_ON = (
+    Order(
+        f"{CLIENT}:DPAsyncMPClient._call_utility_async",
+        "a call goes to one engine with its method's name, and waits in a table",
+        "utility_results client_index method UTILITY encode()",
+        ALL,
+    ),
+    Presence(
+        f"{CLIENT}:DPAsyncMPClient",
+        "a front end knows its engines",
+        "core_engines= engine_ranks_managed= client_index= utility_results= resources=",
+    ),
+)
 _CLIENT_FIXES: list[Fix] = []
 
 

@@ -9,6 +9,8 @@ _UNTESTED_FEATURES = {
     "enable_elastic_ep": "elastic EP",
     "enable_fault_tolerance": "fault tolerance",
 }
+# The methods that run only under them.
+UNTESTED_METHODS = "^_?eep_|elastic_ep"
 
 
 def has_waves(vllm_config: VllmConfig) -> bool:

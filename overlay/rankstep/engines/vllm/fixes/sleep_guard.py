@@ -11,10 +11,10 @@ from __future__ import annotations
 
 from enum import Enum
 
-from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
+from rankstep.engines.vllm.eras import DP_ENGINE, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, agreed, by_agreement
+from rankstep.engines.vllm.fixes.loop import LOOP, SLEEP
 from rankstep.engines.vllm.fixes.queries import (
-    LOOP_FUNCTIONS,
     awaits_restore,
     is_asleep,
     pauses_by_vote,
@@ -23,12 +23,17 @@ from rankstep.engines.vllm.state import state_of
 from rankstep.engines.vllm.upstream import EngineCore, Payload
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
+from rankstep.patching.reliance import Order
 
 _RELIED_ON = (
-    *LOOP_FUNCTIONS,
-    f"{CORE}:EngineCore.sleep",
-    f"{CORE}:EngineCore.wake_up",
-    f"{CORE}:EngineCoreProc.resume_scheduler",
+    *LOOP,
+    SLEEP,
+    Order(
+        f"{DP_ENGINE}.wake_up",
+        "a wake-up restores the memory, and then resumes",
+        "wake_up() resume_scheduler() raise",
+        1,
+    ),
 )
 
 

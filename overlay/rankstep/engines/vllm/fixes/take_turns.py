@@ -11,10 +11,11 @@ from __future__ import annotations
 import functools
 from enum import Enum
 
-from rankstep.engines.vllm.eras import CORE, ENGINE_MODULE, needed_in
+from rankstep.engines.vllm.eras import DP_ENGINE, ENGINE_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import by_agreement
 from rankstep.engines.vllm.fixes.announce import ANNOUNCE
 from rankstep.engines.vllm.fixes.local_repeat import LOCAL_REPEAT
+from rankstep.engines.vllm.fixes.loop import IDLE_CALLBACKS
 from rankstep.engines.vllm.fixes.resume_guard import RESUME_GUARD
 from rankstep.engines.vllm.fixes.sleep_guard import SLEEP_GUARD
 from rankstep.engines.vllm.fixes.turns.messages import Message
@@ -23,15 +24,40 @@ from rankstep.engines.vllm.state import state_of
 from rankstep.engines.vllm.upstream import EngineCore, Payload
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
+from rankstep.patching.reliance import Count, Order
 
 _RELIED_ON = (
+    # Also where `announce` is not needed, since upstream then has to do its work.
+    *ANNOUNCE.relies_on,
     *SLEEP_GUARD.relies_on,
-    f"{CORE}:EngineCore.is_sleeping",
-    f"{CORE}:EngineCoreProc._handle_inputs_while_waiting",
-    f"{CORE}:EngineCoreProc._invoke_utility_method",
-    f"{CORE}:EngineCoreProc._notify_idle_state_callbacks",
-    f"{CORE}:EngineCoreProc.checkpoint_prepare",
-    f"{CORE}:EngineCoreProc.pause_generation",
+    IDLE_CALLBACKS,
+    Order(
+        f"{DP_ENGINE}.is_sleeping",
+        "the answer follows from the pause and the executor",
+        "is_scheduler_paused() is_sleeping return",
+    ),
+    Order(
+        f"{DP_ENGINE}._invoke_utility_method",
+        "a call is answered once, when its result is there",
+        "get_result() add_done_callback() UtilityResult() failure_message= enqueue_output() return",
+    ),
+    Order(
+        f"{DP_ENGINE}._handle_inputs_while_waiting",
+        "only some messages are read within a step",
+        "_INPUTS_HANDLED_DURING_STEP _handle_client_request()",
+    ),
+    Order(f"{DP_ENGINE}.pause_generation", "it is one pause", "pause_scheduler() return raise", 1),
+    Order(
+        f"{DP_ENGINE}.checkpoint_prepare",
+        "it is at most one pause, which it does not wait for",
+        "pause_generation() pause_scheduler() _checkpoint_state _checkpoint_state= return",
+        1,
+    ),
+    Count(
+        DP_ENGINE,
+        "no other call pauses or resumes",
+        "pause_scheduler() pause_generation() resume_scheduler()",
+    ),
 )
 
 

@@ -10,15 +10,32 @@ from __future__ import annotations
 
 from rankstep.engines.vllm.eras import CLIENT, CLIENT_MODULE, needed_in
 from rankstep.engines.vllm.fixes.roll_call import ROLL_CALL, after_roll_call, roll_of
+from rankstep.engines.vllm.fixes.scope import UNTESTED_METHODS
 from rankstep.engines.vllm.fixes.take_turns import TAKE_TURNS
 from rankstep.engines.vllm.fixes.turns.messages import with_ticket
 from rankstep.engines.vllm.upstream import CoreClient
 from rankstep.hazards import Era
 from rankstep.patching.fix import Fix, Method, Wrap
+from rankstep.patching.reliance import ALL, Count, Order, Presence
 
 _RELIED_ON = (
-    f"{CLIENT}:AsyncMPClient.call_utility_all_async",
-    f"{CLIENT}:DPLBAsyncMPClient.call_utility_async",
+    Order(
+        f"{CLIENT}:DPLBAsyncMPClient.call_utility_async",
+        "a call goes to every engine under the name that it was given",
+        "method core_engines _call_utility_async() gather()",
+        ALL,
+    ),
+    Count(
+        f"{CLIENT}:DPLBAsyncMPClient",
+        "no other code calls an engine",
+        "_call_utility_async()",
+        but_for=UNTESTED_METHODS,
+    ),
+    Presence(
+        f"{CLIENT}:DPLBAsyncMPClient",
+        "the control calls have these names",
+        "collective_rpc pause_scheduler pause_generation resume_scheduler sleep wake_up",
+    ),
 )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,17 +48,21 @@ _TAKEN = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser, *, attaching: bool) -> None:
-    add = parser.add_argument_group("vLLM servers with their own workers").add_argument
-    add(
-        "--cpu-workers", action="store_true", help="launch rankstep's tiny model instead of --model"
-    )
+def add_worker_flag(add: Callable[..., object]) -> None:
     add(
         "--worker",
         type=str.lower,
         choices=("light", "real"),
         help="on the CPU: rankstep's light worker (default), or vLLM's own with its model runner",
     )
+
+
+def add_flags(parser: argparse.ArgumentParser, *, attaching: bool) -> None:
+    add = parser.add_argument_group("vLLM servers with their own workers").add_argument
+    add(
+        "--cpu-workers", action="store_true", help="launch rankstep's tiny model instead of --model"
+    )
+    add_worker_flag(add)
     add("--address", metavar="HOST", help="this machine, as the other nodes reach it")
     add("--update-mb", type=megabytes, metavar="MB", help="the size of the update (default: 64)")
     if not attaching:

@@ -30,6 +30,8 @@ class EngineRank:
         self.meetings = Meetings(store, engine.dp_rank, engine.dp_group.size())
         # Set by a pause that a resume must not overlap.
         self.stopping = False
+        # Whether that pause is a sleep, which ends in the release of the memory.
+        self.releasing = False
 
     @property
     def will_step(self) -> bool:
@@ -55,7 +57,7 @@ class EngineRank:
         # Upstream ends each pause in one of these callbacks.
         while self.stopping and self.engine._idle_state_callbacks:
             yield
-        self.stopping = False
+        self.stopping = self.releasing = False
 
     @contextlib.contextmanager
     def overriding(self, **methods: Callable[[], object]) -> Iterator[None]:

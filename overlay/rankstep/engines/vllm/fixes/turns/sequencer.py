@@ -139,6 +139,7 @@ class Sequencer:
         """Stock answers a health check during a pause, and reflects every call sent before it."""
         paused = self._engine.is_scheduler_paused()
         released = set(self._engine.model_executor.sleeping_tags)
+        released.update(_ALL_MEMORY * self._rank.releasing)
         for call in calls:
             paused |= call.pauses
             if call.releases_memory:

@@ -52,6 +52,7 @@ def _pause(rank: EngineRank, call: Message) -> Waiting:
         rank.run(call)
         # A resume may overlap a pause here, as on stock, but not the release of memory.
         rank.stopping |= call.releases_memory
+        rank.releasing |= call.releases_memory
         return
     was_pausing, voted = engine.pending_pause, engine.ignore_start_dp_wave
     refused = call.kind is Kind.SLEEP and checkpoint_phase(engine) != "RUNNING"
@@ -64,6 +65,7 @@ def _pause(rank: EngineRank, call: Message) -> Waiting:
         rank.meetings.refuse(call.ticket, _cannot(rank, "pause"))
     rank.run(call)
     rank.stopping = True
+    rank.releasing |= call.releases_memory and not refused
     if engine.pending_pause and not was_pausing and not meets:
         rank.meetings.promise("pause")
 

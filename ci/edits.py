@@ -1,0 +1,173 @@
+"""Edits of a kind that upstream or a fork could make, each as a change to one release's text."""
+
+from __future__ import annotations
+
+import subprocess
+from pathlib import Path
+
+BASE = "0.24.0"
+_CORE, _CLIENT = "v1/engine/core.py", "v1/engine/core_client.py"
+_EXECUTOR = "v1/executor/multiproc_executor.py"
+_COORDINATOR = "v1/engine/coordinator.py"
+# A file, some text, and what takes its place wherever it stands.
+Edit = list[tuple[str, str, str]]
+
+
+def _before(text: str, *lines: str, indent: int, file: str = _CORE) -> tuple[str, str, str]:
+    return file, text, "".join(f"{line}\n{' ' * indent}" for line in lines) + text
+
+
+_STEP = "executed = self._process_engine_step()"
+_LOOP = "def _has_global_unfinished_reqs("
+_WAVE_END = "self.current_wave += 1"
+_WAITER = "self._idle_state_callbacks.append(partial(engine_idle_callback, future=future))"
+_VOTE = "self.engines_running = self._has_global_unfinished_reqs("
+
+# Each leaves stock serving, and breaks a fix.
+HARMFUL: dict[str, Edit] = {
+    "pause-flag-renamed": [(_CORE, "self.ignore_start_dp_wave", "self.ignores_wake_ups")],
+    "blocking-flag-renamed": [(_CORE, "process_input_queue_block", "blocks_on_input")],
+    "vote-moved-into-pause": [
+        _before(
+            "self.pending_pause = True",
+            "ParallelConfig.has_unfinished_dp(self.dp_group, False) if self.is_idle() else None",
+            indent=8,
+        ),
+        _before(_LOOP, "def is_idle(self):", "    return self.ignore_start_dp_wave", indent=4),
+    ],
+    "two-steps-for-each-reading": [
+        (
+            _CORE,
+            "self._process_input_queue()\n            # Publish",
+            "if self.step_counter % 2 == 0:\n                self._process_input_queue()\n"
+            "            # Publish",
+        )
+    ],
+    "step-count-never-reset": [
+        (_CORE, f"{_WAVE_END}\n                self.step_counter = 0", _WAVE_END)
+    ],
+    "idle-callback-dropped": [
+        (_CORE, _WAITER, _WAITER.replace("self._idle_state_callbacks", "_PAUSES")),
+        _before("class EngineCore:", "_PAUSES = []", indent=0),
+        _before(
+            "while self._idle_state_callbacks:",
+            "while _PAUSES:",
+            "    _PAUSES.pop()(self)",
+            indent=8,
+        ),
+    ],
+    "parameter-added": [
+        (_CORE, "def _process_input_queue(self):", "def _process_input_queue(self, idle=None):"),
+        (_CORE, "self._process_input_queue()", "self._process_input_queue(idle=None)"),
+    ],
+    "message-gains-a-part": [
+        (_CORE, "call_id, method_name, args = request", "call_id, method_name, args, _ = request"),
+        (_CLIENT, "call_id, method, args))", "call_id, method, args, 0))"),
+    ],
+    "resume-renamed": [
+        (_CORE, "resume_scheduler", "resume_engine"),
+        (_CLIENT, '"resume_scheduler"', '"resume_engine"'),
+    ],
+    "wake-up-message-renamed": [(_CLIENT, '"FIRST_REQ"', '"WAKE_RANKS"')],
+    "rpc-bypasses-broadcast": [
+        (
+            _CLIENT,
+            'self.call_utility_async(\n            "collective_rpc"',
+            'self._call_all(\n            "collective_rpc"',
+        ),
+        _before(
+            "async def save_sharded_state_async(",
+            "async def _call_all(self, *words):",
+            "    calls = [self._call_utility_async(*words, engine=e) for e in self.core_engines]",
+            "    return (await asyncio.gather(*calls))[0]",
+            indent=4,
+            file=_CLIENT,
+        ),
+    ],
+    "start-of-wave-not-relayed": [
+        (_COORDINATOR, "self._send_start_wave(publish_back, wave, eng_index)", "pass")
+    ],
+    "reply-queues-cached": [
+        (
+            _EXECUTOR,
+            "Sequence[MessageQueue] = self.response_mqs",
+            "Sequence[MessageQueue] = self._queues",
+        ),
+        _before(
+            "for response_mq in self.response_mqs:",
+            "self._queues = self.response_mqs",
+            indent=12,
+            file=_EXECUTOR,
+        ),
+    ],
+}
+
+# The same functions, and nothing that a fix needs.
+HARMLESS: dict[str, Edit] = {
+    "metrics-in-the-loop": [
+        _before(_STEP, "self.turn_began = time.monotonic()", indent=12),
+        _before(_WAVE_END, "print(self.current_wave, self.step_counter)", indent=16),
+    ],
+    "locals-renamed": [
+        (_CORE, "local_unfinished_reqs", "has_own_work"),
+        (_CORE, "pause_consensus", "all_want_to_pause"),
+        (
+            _CORE,
+            "callback = self._idle_state_callbacks.pop()\n            callback(",
+            "job = self._idle_state_callbacks.pop()\n            job(",
+        ),
+    ],
+    "helper-extracted": [
+        (_CORE, f"{_WAVE_END}\n                self.step_counter = 0", "self._next_wave()"),
+        _before(
+            _LOOP,
+            "def _next_wave(self):",
+            f"    {_WAVE_END}",
+            "    self.step_counter = 0",
+            indent=4,
+        ),
+    ],
+    "other-vote-interval": [(_CORE, "step_counter % 32", "step_counter % 16")],
+    "option-added-to-pause": [
+        (
+            _CORE,
+            'mode: PauseMode = "abort", clear_cache: bool = True\n',
+            'mode: PauseMode = "abort", clear_cache: bool = True, quiet: bool = False\n',
+        )
+    ],
+    "step-traced": [(_CORE, _STEP, f"with threading.Lock():\n                {_STEP}")],
+    "utility-method-added": [
+        _before(_LOOP, "def wave_number(self):", "    return self.current_wave", indent=4)
+    ],
+    "resume-timed": [
+        _before("super().resume_scheduler()", "self.resumed_at = time.time()", indent=8)
+    ],
+    "executor-counts-calls": [
+        _before(
+            "response_mqs: Sequence[MessageQueue]",
+            'self.calls = getattr(self, "calls", 0) + 1',
+            indent=8,
+            file=_EXECUTOR,
+        )
+    ],
+}
+
+# It changes what a fix needs, and only a run can tell that the fix still holds.
+HARMLESS_BUT_UNKNOWN: dict[str, Edit] = {
+    "loop-can-be-left-early": [
+        _before(_VOTE, 'if getattr(self, "retiring", False):', "    break", indent=12)
+    ],
+}
+
+
+def edited_copy(package: Path, edit: Edit, root: Path) -> Path:
+    """Made of links, so that it is quick. Returns the package; put `root` on the path."""
+    root.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["cp", "-rs", str(package.resolve()), str(root / "vllm")], check=True)
+    for file, old, new in edit:
+        path = root / "vllm" / file
+        if old not in (text := path.read_text()):
+            raise ValueError(f"{file} does not have {old!r}")
+        path.unlink()
+        path.write_text(text.replace(old, new))
+    return root / "vllm"

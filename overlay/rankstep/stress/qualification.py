@@ -1,0 +1,119 @@
+"""The course of `qualify`: stock says which fixes are needed, and the overlay tries them."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+
+from rankstep.errors import ExitStatus
+from rankstep.hazards import Era, hazards_of
+from rankstep.patching.engine import load_engine
+from rankstep.patching.fix import Need
+from rankstep.patching.receipt import VARIABLE, Receipt, write_receipt
+from rankstep.patching.settings import Settings
+from rankstep.patching.shapes import Source
+from rankstep.stress.display import Display
+from rankstep.stress.options import OVERLAY, STOCK
+from rankstep.stress.run_folder import RunFolder
+from rankstep.stress.runner import Guide, Stop, run_arms
+from rankstep.stress.target import Target
+from rankstep.stress.verdict import Result, Verdict
+
+
+class Qualification(Guide):
+    """One run on one install. It ends at the first result that rules a receipt out."""
+
+    receipt: Receipt
+
+    def __init__(self, target: Target, source: Source, settings: Settings, folder: Path) -> None:
+        name = target.options.target
+        self._engine, self._hazards = load_engine(name), hazards_of(name)
+        assert self._engine.describe_install
+        self._subject = self._engine.describe_install(source)
+        self._target, self._source, self._settings, self._arm = target, source, settings, STOCK
+        self.folder = RunFolder(folder, target.options, target.tested, target.evidence)
+        self._draft = folder / "receipt-on-trial.json"
+
+    def run(self) -> ExitStatus:
+        # What the user's job is told must not change what is tried.
+        for name in ("RANKSTEP", "RANKSTEP_SKIP", "RANKSTEP_DIR"):
+            for spelling in (name, f"TLLM_{name}"):
+                os.environ.pop(spelling, None)
+        self._target.known_to_fail = ()
+        try:
+            status = run_arms(self._target, self.folder, self)
+        finally:
+            self._draft.unlink(missing_ok=True)
+        return self._explain_start() if status is ExitStatus.BAD_USAGE else status
+
+    def before_arm(self, arm: str, display: Display) -> None:
+        self._arm = arm
+        if arm == OVERLAY:
+            self.receipt = self._draw_up()
+            # So the overlay runs exactly as it will with the real one.
+            write_receipt(self.receipt, self._draft)
+            os.environ[VARIABLE] = str(self._draft)
+            needed = [name for name, is_needed in self.receipt.needed.items() if is_needed]
+            display.say(f"qualify: trying {', '.join(needed) or 'no fix'}")
+
+    def after_scenario(self, result: Result, display: Display) -> None:
+        options = self.folder.options
+        display.say(f"qualify: {len(self.folder.results)} of {2 * len(options.scenarios)} done")
+        name, is_hazard = result.scenario, any(h.id == result.scenario for h in self._hazards)
+        if result.verdict is Verdict.INCONCLUSIVE and (is_hazard or result.arm == OVERLAY):
+            raise Stop(ExitStatus.INCONCLUSIVE, f"{name} proved nothing on the {result.arm} arm")
+        if result.arm == STOCK:
+            return
+        needed = [fix for fix, is_needed in self.receipt.needed.items() if is_needed]
+        lost = next((fix for fix in needed if fix in result.left_out), None)
+        without = f"; it ran without {lost} ({result.left_out[lost]})" if lost else ""
+        if result.verdict.failed:
+            finding = "".join(f": {words}" for words in result.findings[:1])
+            raise Stop(ExitStatus.FAILS, f"the overlay fails {name}{finding}{without}")
+        if lost or (needed and not result.fixes):
+            without = without or "; no fix was in force"
+            raise Stop(ExitStatus.INCONCLUSIVE, f"{name} proved nothing{without}")
+
+    def _draw_up(self) -> Receipt:
+        failed = {result.scenario: result.verdict.failed for result in self.folder.results}
+        exposed = {h.id: failed[h.id] for h in self._hazards if h.id in failed}
+        moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        needed = choose_fixes(self._subject.engine, self._source, self._settings, exposed)
+        target = self._target
+        return Receipt(self._subject, moment, target.tested, target.evidence, exposed, needed)
+
+    def _explain_start(self) -> ExitStatus:
+        done = {result.scenario for result in self.folder.results if result.arm == self._arm}
+        due = next((name for name in self.folder.options.scenarios if name not in done), "")
+        cause = self.folder.conclusion
+        if self._arm == OVERLAY:
+            return self.folder.finish(ExitStatus.FAILS, f"the overlay fails {due}: {cause}")
+        if self.folder.options.model:
+            return ExitStatus.BAD_USAGE
+        advice = "If rankstep's CPU workers do not fit this release, give --model"
+        return self.folder.finish(
+            ExitStatus.INCONCLUSIVE, f"stock cannot run {due}: {cause}. {advice}"
+        )
+
+
+def choose_fixes(
+    engine: str, source: Source, settings: Settings, exposed: dict[str, bool]
+) -> dict[str, bool]:
+    """Whether each fix is needed. One that these results say nothing about is left out."""
+    fixes = load_engine(engine).fixes
+    cures = {fix.name: [h for h in hazards_of(engine) if fix.name in h.fixes] for fix in fixes}
+    needed: dict[str, bool] = {}
+    for fix in fixes:
+        results = [exposed[hazard.id] for hazard in cures[fix.name] if hazard.id in exposed]
+        if fix.opt_in and fix.switch in settings.enable:
+            needed[fix.name] = True
+        elif results:
+            # A race that stock survives once must not cost the job a fix that it has today.
+            needed[fix.name] = any(results) or fix.judge(source).need is Need.NEEDED
+    for fix in reversed(fixes):
+        for name in fix.needs if needed.get(fix.name) else ():
+            # The others are needed only on some releases, and their own hazards say where.
+            if not cures[name] or any(hazard.era == Era() for hazard in cures[name]):
+                needed[name] = True
+    return {fix.name: needed[fix.name] for fix in fixes if fix.name in needed}
