@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from hazard_table import CHECKOUT, PAGE, RESULTS, page_with_table, read_results
@@ -62,6 +63,19 @@ def record(release: str, arm: str, verdicts: dict[str, str], commit: str, *, par
     PAGE.write_text(page_with_table(results))
 
 
+def run_release(
+    release: str, commit: str, out: Path, arms: Iterable[str] = _ARMS, only: str | None = None
+) -> bool:
+    """Whether the overlay held."""
+    make_env = [sys.executable, str(CHECKOUT / "scripts" / "make_env.py"), release]
+    python, held = subprocess.check_output(make_env, text=True).strip(), True
+    for arm in arms:
+        verdicts = run_arm(python, arm, only, out / release / arm)
+        held &= arm != "overlay" or set(verdicts.values()) == {"holds"}
+        record(release, arm, verdicts, commit, partly=bool(only))
+    return held
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("releases", nargs="*", help="default: the last of each minor")
@@ -69,15 +83,10 @@ def main() -> int:
     parser.add_argument("--scenario", help="run only this one, and keep the other results")
     options = parser.parse_args()
     out = CHECKOUT / "rankstep-runs" / time.strftime("matrix-%Y%m%d-%H%M%S")
-    status, commit = 0, current_commit()
-    for release in options.releases or last_of_each_minor():
-        make_env = [sys.executable, str(CHECKOUT / "scripts" / "make_env.py"), release]
-        python = subprocess.check_output(make_env, text=True).strip()
-        for arm in [options.arm] if options.arm else _ARMS:
-            verdicts = run_arm(python, arm, options.scenario, out / release / arm)
-            status |= arm == "overlay" and set(verdicts.values()) != {"holds"}
-            record(release, arm, verdicts, commit, partly=bool(options.scenario))
-    return status
+    commit, arms = current_commit(), [options.arm] if options.arm else list(_ARMS)
+    chosen = options.releases or last_of_each_minor()
+    held = [run_release(release, commit, out, arms, options.scenario) for release in chosen]
+    return 0 if all(held) else 1
 
 
 if __name__ == "__main__":

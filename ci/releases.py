@@ -25,6 +25,10 @@ def minor_of(release: str) -> str:
     return ".".join(release.split(".")[:2])
 
 
+def as_numbers(release: str) -> list[int]:
+    return [int(part) for part in release.split(".") if part.isdigit()]
+
+
 def last_of_each_minor() -> list[str]:
     return list({minor_of(release): release for release in every_release()}.values())
 

@@ -89,13 +89,20 @@ def _index() -> str:
     return text.partition("Package Index (default")[2].partition(")")[0].strip()
 
 
-def link_to(release: str, suffix: str) -> str:
+def _links() -> list[str]:
     page = f"{_index().rstrip('/')}/vllm/"
     with urllib.request.urlopen(page, timeout=120) as response:
         links = re.findall(r'href="([^"#]+)', response.read().decode())
+    return [urllib.parse.urljoin(page, link) for link in links]
+
+
+def published_releases() -> set[str]:
+    return set(re.findall(r"/vllm-(\d+(?:\.\d+)+)-[^/\s]*\.whl", "\n".join(_links())))
+
+
+def link_to(release: str, suffix: str) -> str:
     own = re.compile(rf"vllm-{re.escape(release)}(-.*)?{re.escape(suffix)}$")
-    *_, link = filter(own.search, links)
-    return str(urllib.parse.urljoin(page, link))
+    return list(filter(own.search, _links()))[-1]
 
 
 def _extract_by_ranges(release: str, target: str) -> None:

@@ -27,7 +27,7 @@ from rankstep.patching.plan import make_plan
 from rankstep.patching.settings import Settings
 from rankstep.patching.shapes import Source
 from releases import every_release, last_of_each_minor, minor_of
-from sources import fetch
+from sources import fetch, source_folder
 
 RESULTS = CHECKOUT / "ci" / "unseen_results.json"
 EDITS = HARMFUL | HARMLESS | HARMLESS_BUT_UNKNOWN
@@ -72,15 +72,17 @@ def _forgetful_overlay(release: str, root: Path) -> None:
 
 
 def _environment(release: str) -> Path:
-    make_env = [sys.executable, str(CHECKOUT / "scripts" / "make_env.py"), release]
-    return Path(subprocess.check_output(make_env, text=True).strip())
+    """One that exists is left alone, since another run may be using it."""
+    python = source_folder(release).parents[2] / f"vllm-{release}" / "bin" / "python"
+    if not python.with_name("rankstep").exists():
+        subprocess.run([sys.executable, CHECKOUT / "scripts/make_env.py", release], check=True)
+    return python
 
 
 def _qualify(python: Path, root: Path) -> dict[str, object]:
     receipt, began = root / "receipt.json", time.monotonic()
     command = [CHECKOUT / "scripts/offline", python, "-m", "rankstep", "qualify", "--out", receipt]
-    path = os.pathsep.join(filter(None, (str(root), os.environ.get("PYTHONPATH"))))
-    variables = os.environ | {"PYTHONPATH": path}
+    variables = os.environ | {"PYTHONPATH": f"{root}{os.pathsep}{CHECKOUT / 'overlay'}"}
     process = subprocess.run([*map(str, command)], env=variables, stdout=subprocess.PIPE, text=True)
     print(process.stdout, flush=True)
     row: dict[str, object] = {"qualify": process.returncode}

@@ -15,6 +15,10 @@ from rankstep.cli.main import main
 CHECKOUT = Path(__file__).resolve().parent.parent
 ENVIRONMENTS = Path(sys.prefix).parent
 MAIN, OLDEST, NEWEST = "0.20.2", "0.17.1", "0.35.0"
+FORK = (
+    "self.step_counter += 1\n",
+    "self.step_counter += 1\n        if getattr(self, 'skips', 0):\n            return True\n",
+)
 
 
 def python_with(release):

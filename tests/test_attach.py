@@ -158,11 +158,20 @@ def test_launched_stock_hangs_and_is_named(tmp_path):
 
 
 @pytest.mark.engine
-def test_each_launched_rank_can_have_its_own_server(tmp_path):
-    words = ("retried-pause", "one-by-one", "--cpu-workers", "--json", "--out", tmp_path)
+def test_launched_ranks_can_have_a_server_each_or_share_two(tmp_path):
+    words = (
+        "retried-pause",
+        "one-by-one",
+        "rpc-order",
+        "--cpu-workers",
+        "--json",
+        "--out",
+        tmp_path,
+    )
     process = rankstep("stress", *words, release=NEWEST)
     assert process.returncode == 0, process.stderr
-    assert {r["layout"] for r in json.loads(process.stdout)["results"]} == {"external, DP=2"}
+    layouts = [result["layout"] for result in json.loads(process.stdout)["results"]]
+    assert layouts == ["external, DP=2", "external, DP=2", "api-servers, DP=2"]
     history = (tmp_path / "overlay/one-by-one/history.jsonl").read_text()
     assert "did not take up this call" in history.partition('"error"')[2]
 

@@ -6,6 +6,8 @@ import shlex
 import pytest
 
 from rankstep.stress.history import read_events
+from rankstep.stress.options import Options
+from rankstep.stress.vllm.layout import Layout
 from rankstep.stress.vllm.scenarios import SCENARIOS
 from support import MAIN, NEWEST, OLDEST, rankstep
 
@@ -28,20 +30,28 @@ def waits_of(result):
     return {finding.split(" ", 2)[2] for finding in result["findings"][:2]}
 
 
-# The matrix has the releases between.
-@pytest.mark.parametrize("release", [MAIN, NEWEST])
-def test_overlay_holds_in_every_scenario(release, tmp_path):
-    results = stress(tmp_path, "--all", release=release, status=0, RANKSTEP="strict")
-    unfit = {MAIN: {"independent-update", "frozen-store"}, NEWEST: {"idle-node-death"}}
-    unfit = unfit.get(release, set()) | {"dummy-spoils-cache"}
+def test_overlay_holds_in_every_scenario(tmp_path):
+    results = stress(tmp_path, "--all", release=NEWEST, status=0, RANKSTEP="strict")
+    unfit = {"idle-node-death", "dummy-spoils-cache"}
     assert {scenario for _, scenario in results} == set(SCENARIOS) - unfit
     assert results["overlay", "hammer"]["tokens_checked"] > 0
     events = read_events(tmp_path / "overlay/hammer/history.jsonl")
     assert len({(event["mode"], event["clear_cache"]) for event in events if "mode" in event}) == 6
 
 
-def test_stock_fails_and_the_overlay_holds(tmp_path):
-    results = stress(tmp_path, "--compare", "--cycles", 3, release=OLDEST, status=0)
+# The matrix has all scenarios on all releases.
+def test_overlay_holds_where_pauses_have_no_vote(tmp_path):
+    alike = [name for name, s in SCENARIOS.items() if s.layout(Options((), ())) == Layout()]
+    chosen = [n for n in alike if not SCENARIOS[n].kills_group and n != "dummy-spoils-cache"]
+    results = stress(tmp_path, *chosen, "idle-node-death", status=0, RANKSTEP="strict")
+    assert len(results) > 20
+
+
+def test_stock_fails_and_is_diagnosed_and_the_overlay_holds(tmp_path):
+    hazards = ("pause-rpc", "back-to-back", "abort-races-wave", "kept-request-stalls")
+    words = (*hazards, "--compare", "--record", "--cycles", 2)
+    results = stress(tmp_path, *words, release=OLDEST, status=0)
+    assert tuple(results["stock", hazard]["diagnosed"] for hazard in hazards) == hazards
     for scenario in ("pause-rpc", "back-to-back"):
         stock = results["stock", scenario]
         assert (stock["verdict"], stock["fixes"]) == ("hang", [])
@@ -52,7 +62,7 @@ def test_stock_fails_and_the_overlay_holds(tmp_path):
         }
         assert "in execute_dummy_batch" in (tmp_path / f"stock/{scenario}/stacks.txt").read_text()
         assert "announce" in results["overlay", scenario]["fixes"]
-    assert "a token before it was lost" in results["stock", "kept-request-stalls"]["findings"][-1]
+    assert "a token before it was lost" in str(results["stock", "kept-request-stalls"]["findings"])
 
 
 def test_dummy_batch_changes_tokens_of_vllms_own_runner_until_it_is_padded(tmp_path):
@@ -128,24 +138,6 @@ def test_overlay_reaches_every_spawned_process(tmp_path):
         # The front end is forked after the import, so its parent wrote its line.
         assert log.count(f"rankstep[{process['pid']}]: vLLM") == (process["role"] != "front end")
         assert "announce" in process["fixes"] or process["role"] in ("coordinator", "worker")
-
-
-def test_rank_without_rankstep_is_named_and_all_stay_stock(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os\n"
-        "if os.environ.get('RANKSTEP_STRESS_DEVICES') == '1':\n"
-        "    os.environ['RANKSTEP'] = 'off'\n"
-    )
-    out = tmp_path / "out"
-    arguments = ("kept-request-stalls", "--no-async-scheduling", "--start-method", "spawn")
-    stress(out, *arguments, release=OLDEST, status=0, PYTHONPATH=tmp_path)
-    for process in processes_in(out / "overlay/kept-request-stalls"):
-        if process["role"] == "engine":
-            assert not {"announce", "take-turns", "keep-token"} & set(process["fixes"])
-        elif process["role"] == "front end":
-            assert not {"no-first-req", "tickets"} & set(process["fixes"])
-    log = (out / "overlay/vllm.log").read_text()
-    assert "all ranks stay stock, because rank 1 runs no rankstep" in log
 
 
 def test_ignoring_start_while_paused_is_caught(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -55,7 +56,7 @@ def test_fixes_apply_only_where_the_whole_protocol_can(tmp_path):
     untouched = {"right": True, "engine": "not wrapped", "front end": []}
     stock = {"right": True, "engine": [], "front end": []}
     names = ("dense", "one_rank", "offline", "odd_rank", "subclass", "fault_tolerance")
-    names += ("released_rank",)
+    names += ("released_rank", "rank_without", "other_receipt")
     more = ("worker_in_engine", "front_end_without", "released_front_end", "observer")
     more += ("known_rival",)
     archive = ("archive", "--prefix=released/", "-o", tmp_path / "old.tar", RELEASED, "overlay")
@@ -69,6 +70,11 @@ def test_fixes_apply_only_where_the_whole_protocol_can(tmp_path):
     assert results["offline"] == results["odd_rank"] == stock
     assert "all ranks stay stock, because rank 1 runs rankstep" in said["odd_rank"]
     assert "rank 0: no fix in force" in said["odd_rank"]
+
+    assert results["rank_without"] == untouched
+    assert "all ranks stay stock, because rank 1 runs no rankstep" in said["rank_without"]
+    assert results["other_receipt"] == stock
+    assert re.search("because rank 1 runs .* by the receipt 0123", said["other_receipt"])
 
     # The released rank does not know this revision's roll call.
     assert results["released_rank"] == untouched

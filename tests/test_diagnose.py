@@ -13,7 +13,6 @@ from support import (
     CHECKOUT,
     MAIN,
     NEWEST,
-    OLDEST,
     assert_one_line_refusal,
     in_process,
     python_with,
@@ -29,7 +28,6 @@ STORED = CHECKOUT / "tests" / "data" / "records-format-1"
 @pytest.mark.parametrize(
     ("release", "hazards"),
     [
-        (OLDEST, "pause-rpc back-to-back abort-races-wave kept-request-stalls"),
         ("0.30.0", "duplicate-resume request-races-resume resume-overlaps-pause one-by-one"),
         (NEWEST, "overlapping-pause hidden-worker-error silent-death"),
         (MAIN, "--target=trtllm parallel-one-hits merge-tactic-throws parallel-communicates"),

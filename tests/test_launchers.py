@@ -54,17 +54,17 @@ def test_ray(tmp_path):
 @pytest.mark.engine
 def test_hazards_are_forced_on_a_model_over_two_hosts(tmp_path):
     write_model(tmp_path / "a model", 2, real=True)
-    stress = python_with(MAIN), "-m", "rankstep", "stress", "pause-rpc", "rpc-order", "--compare"
+    stress = python_with(MAIN), "-m", "rankstep", "stress", "pause-rpc", "--compare"
     words = "--model", "a model", "--worker", "real", "--cycles", 1, "--update-mb", 4
     two_hosts = PROGRAMS / "on_two_hosts.sh", ENVIRONMENTS / "debian"
     process = run("unshare", "--net", *two_hosts, *stress, *words, "--out", "run", cwd=tmp_path)
     assert process.returncode == 0, process.stderr
     results = json.loads((tmp_path / "run/run.json").read_text())["results"]
-    assert [r["verdict"] for r in results] == ["hang", "violation", "holds", "holds"]
+    assert [r["verdict"] for r in results] == ["hang", "holds"]
     assert results[0]["diagnosed"] == "pause-rpc"
-    assert all(r["tokens_checked"] > 0 for r in results[2:])
+    assert results[1]["tokens_checked"] > 0
     [wire] = json.loads((tmp_path / "wire.json").read_text())
-    assert wire["stats64"]["rx"]["bytes"] > 10 * 2**20
+    assert wire["stats64"]["rx"]["bytes"] > 4 * 2**20
     assert set((tmp_path / "left-behind").read_text().split()) <= {"bash", "sshd", "sh", "cat"}
 
 

@@ -5,9 +5,12 @@ import re
 
 import pytest
 
+import edits
 import hazard_table
 import record_shapes
 import releases
+import take_release
+import unseen
 from rankstep.engines.vllm.eras import KNOWN_SHAPES, outside
 from rankstep.engines.vllm.fixes import FIXES
 from rankstep.engines.vllm.hazards import HAZARDS
@@ -15,7 +18,7 @@ from rankstep.patching.plan import make_plan
 from rankstep.patching.settings import Settings
 from rankstep.patching.shapes import Source
 from rankstep.stress.vllm.scenarios import SCENARIOS
-from support import CHECKOUT, ENVIRONMENTS, MAIN
+from support import CHECKOUT, ENVIRONMENTS, MAIN, NEWEST
 
 
 @pytest.fixture(scope="module")
@@ -61,11 +64,50 @@ def test_table_in_the_docs_is_the_matrix_results():
 
 def test_new_release_is_reported_with_what_it_changed(sources, forked_vllm):
     fork = Source(forked_vllm / "vllm")
-    shapes = record_shapes.record({MAIN: sources[MAIN], "0.99.0": fork})
-    report = "\n".join(record_shapes.describe_changes(shapes, "0.99.0", fork, sources[MAIN]))
+    report = "\n".join(record_shapes.describe_changes("0.99.0", fork, sources[MAIN]))
     assert "changes 1 of" in report
-    assert "DPEngineCoreProc._has_global_unfinished_reqs" in report
-    assert "+if self.step_counter % 16" in report
+    assert "DPEngineCoreProc._has_global_unfinished_reqs: each step is counted" in report
+    assert "+if ?:" in report
+    assert "+if getattr(self, 'skips', 0):" in report
+
+
+def test_next_release_is_the_oldest_new_one(monkeypatch):
+    known = {"0.9.0", *releases.every_release()}
+    monkeypatch.setattr(take_release, "published_releases", lambda: known)
+    assert take_release.next_release() is None
+    known |= {"0.100.0", "0.99.1", "1.0.0"}
+    assert take_release.next_release() == "0.99.1"
+
+
+def test_a_person_is_told_where_the_matrix_and_the_catalogue_differ(sources):
+    row = hazard_table.read_results()[NEWEST]
+    assert len(take_release.read_matrix("0.99.0", row, sources[NEWEST])) >= 10
+    row["overlay"]["hammer"], row["stock"]["pause-rpc"] = "hang", "hang"
+    lines = "\n".join(take_release.read_matrix("0.99.0", row, sources[NEWEST]))
+    assert "The overlay does not hold in hammer: hang" in lines
+    assert "Stock gives `hang` in pause-rpc, but eras.py says it does not have it" in lines
+    assert "extend rpc-order from" in lines
+
+
+def test_most_releases_would_have_kept_every_fix_unseen(sources, tmp_path):
+    stored, kept = json.loads(unseen.RESULTS.read_text()), []
+    for release in releases.last_of_each_minor()[1:]:
+        source = sources[release]
+        lost = unseen.applied_to(source) - unseen.applied_unseen(release, source, tmp_path)
+        assert sorted(lost) == stored[release]["lost"], release
+        kept += [release] * (not lost)
+    assert len(kept) >= 12
+
+
+@pytest.mark.parametrize("name", unseen.EDITS)
+def test_edit_is_unknown_unless_it_spares_all_that_the_fixes_need(name, sources, tmp_path):
+    base = sources[edits.BASE]
+    edited = Source(edits.edited_copy(base.folder, unseen.EDITS[name], tmp_path))
+    is_known = not any(d.leaves_gap for d in make_plan(FIXES, edited, Settings()))
+    assert is_known == (name in edits.HARMLESS)
+    assert (unseen.applied_to(edited) == unseen.applied_to(base)) == is_known
+    expected = 1 if name in edits.HARMFUL else None if is_known else 0
+    assert json.loads(unseen.RESULTS.read_text())[name].get("qualify") == expected
 
 
 @pytest.mark.parametrize("hazard", HAZARDS, ids=lambda hazard: hazard.id)

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from rankstep.patching.fix import Fix, Wrap
+from rankstep.patching.reliance import Presence
 from rankstep.patching.rivals import find_rivals, remember_classes
 from rankstep.patching.wrapping import apply_fix
 
@@ -32,7 +33,7 @@ def marking(method):
 
 
 WRAPS = (Wrap("Engine", "step", marking), Wrap("Engine", "rest", marking))
-FIX = Fix("toy", "", "toy.engine", WRAPS, ("engine.py:Engine.step",), judge=None)
+FIX = Fix("toy", "", "toy.engine", WRAPS, (Presence("engine.py:Engine.step", "", ""),), judge=None)
 
 
 @pytest.fixture

@@ -30,16 +30,23 @@ def stress(out, *arguments, status, **variables):
     return {(r["arm"], r["scenario"]): r for r in json.loads(process.stdout)["results"]}
 
 
-@pytest.mark.parametrize(("era", "enable"), [("1.2", ""), ("latest", "deferred-sync")])
-def test_overlay_holds_in_every_scenario(era, enable, tmp_path):
-    results = stress(tmp_path, "--era", era, status=0, TLLM_RANKSTEP_ENABLE=enable)
+def test_overlay_holds_in_every_scenario(tmp_path):
+    results = stress(tmp_path, "--era", "latest", status=0, TLLM_RANKSTEP_ENABLE="deferred-sync")
     outcomes = {name: result["outcome"] for (_, name), result in results.items()}
     assert outcomes == dict.fromkeys(SCENARIOS, "") | NOT_PASSING
-    assert {result["tested"] for result in results.values()} == {f"stand-in ({era})"}
-    assert ("deferred-sync" in results["overlay", "symmetric"]["fixes"]) == bool(enable)
+    assert {result["tested"] for result in results.values()} == {"stand-in (latest)"}
+    assert "deferred-sync" in results["overlay", "symmetric"]["fixes"]
     assert "in all_reduce" in (tmp_path / "overlay/ranks.log").read_text()
     mix = check_history(tmp_path / "overlay/random-mix/history.jsonl")
     assert mix.tactics_checked == results["overlay", "random-mix"]["tactics_checked"] > 0
+
+
+# ci/tuner_matrix.py has all scenarios in all eras.
+def test_overlay_holds_in_the_oldest_era(tmp_path):
+    rows = (*REPORTED, "merge-brief-timing", "merge-rank-key", "missing-batch", "random-mix")
+    results = stress(tmp_path, *rows, "--era", "1.2", status=0)
+    assert {result["tested"] for result in results.values()} == {"stand-in (1.2)"}
+    assert "deferred-sync" not in results["overlay", "random-mix"]["fixes"]
 
 
 def test_stock_fails_as_reported_and_each_line_says_stand_in(tmp_path):

@@ -14,6 +14,9 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+        with:
+          # A test runs the last release beside this commit.
+          fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
           # The last one becomes `python3`.

@@ -102,16 +102,32 @@ def import_again_with_the_release(name):
     sys.modules.update(todays)
 
 
-def released_rank(rank):
+def with_other_rank_1(change):
     run = core.EngineCoreProc.run_engine_core
 
     def run_engine_core(*args, dp_rank, **kwargs):
         if dp_rank == 1:
-            import_again_with_the_release(core.__name__)
+            change()
         return run(*args, dp_rank=dp_rank, **kwargs)
 
     core.EngineCoreProc.run_engine_core = staticmethod(run_engine_core)
     return serve()
+
+
+def released_rank(rank):
+    return with_other_rank_1(lambda: import_again_with_the_release(core.__name__))
+
+
+def rank_without(rank):
+    def import_again_unwatched():
+        sys.meta_path.remove(boot._FINDER)
+        importlib.reload(core)
+
+    return with_other_rank_1(import_again_unwatched)
+
+
+def other_receipt(rank):
+    return with_other_rank_1(lambda: setattr(LEDGER, "receipt", "0123"))
 
 
 def released_front_end(rank):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -33,7 +34,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = Settings(enable=read_settings(all_fixes()).enable)
+    # The arms choose their own modes, and a trial is no job to keep records of.
+    for name in ("RANKSTEP", "RANKSTEP_DIR"):
+        for spelling in (name, f"TLLM_{name}"):
+            os.environ.pop(spelling, None)
+    settings = read_settings(all_fixes())
     refuse_options(arguments, ["node"], "does not go with qualify, which vouches for this install")
     default = receipt_path()
     path = arguments.out.expanduser().absolute() if arguments.out else default
@@ -75,8 +80,8 @@ def _describe(engine: str, source: Source, settings: Settings, receipt: Receipt)
     ]
     if untried := [d.fix.name for d in plan if d.need is Need.UNKNOWN]:
         lines.append(
-            f"NOT qualified, and still left out: {', '.join(untried)}. No scenario for them runs "
-            "on these workers; see --worker, --model and --tp"
+            f"NOT qualified, and still left out: {', '.join(untried)}. They were skipped, or no "
+            "scenario for them runs on these workers; see --worker, --model and --tp"
         )
     return lines
 

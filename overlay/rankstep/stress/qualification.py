@@ -36,10 +36,6 @@ class Qualification(Guide):
         self._draft = folder / "receipt-on-trial.json"
 
     def run(self) -> ExitStatus:
-        # What the user's job is told must not change what is tried.
-        for name in ("RANKSTEP", "RANKSTEP_SKIP", "RANKSTEP_DIR"):
-            for spelling in (name, f"TLLM_{name}"):
-                os.environ.pop(spelling, None)
         self._target.known_to_fail = ()
         try:
             status = run_arms(self._target, self.folder, self)
@@ -70,7 +66,8 @@ class Qualification(Guide):
         without = f"; it ran without {lost} ({result.left_out[lost]})" if lost else ""
         if result.verdict.failed:
             finding = "".join(f": {words}" for words in result.findings[:1])
-            raise Stop(ExitStatus.FAILS, f"the overlay fails {name}{finding}{without}")
+            advice = f". RANKSTEP_SKIP={name} tries the other fixes alone" * is_hazard
+            raise Stop(ExitStatus.FAILS, f"the overlay fails {name}{finding}{without}{advice}")
         if lost or (needed and not result.fixes):
             without = without or "; no fix was in force"
             raise Stop(ExitStatus.INCONCLUSIVE, f"{name} proved nothing{without}")
@@ -106,6 +103,8 @@ def choose_fixes(
     needed: dict[str, bool] = {}
     for fix in fixes:
         results = [exposed[hazard.id] for hazard in cures[fix.name] if hazard.id in exposed]
+        if fix.name in settings.skip:
+            continue
         if fix.opt_in and fix.switch in settings.enable:
             needed[fix.name] = True
         elif results:

@@ -45,6 +45,11 @@ SIGNS: dict[Enum, tuple[str, str, bool]] = {
         "if not self.ignore_start_dp_wave:",
         True,
     ),
+    Change.CALLS_NUMBERED: (
+        "v1/executor/multiproc_executor.py:MultiprocExecutor.collective_rpc",
+        "resp_call_id < call_id",
+        True,
+    ),
 }
 
 

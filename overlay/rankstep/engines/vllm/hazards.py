@@ -166,7 +166,7 @@ HAZARDS = (
         symptom="after a failed or timed-out RPC, later calls get the wrong answers",
         cause="the mp executor leaves the other workers' replies in their queues",
         releases="vLLM 0.17-0.35",
-        era=Era(),
+        era=Era(until=Change.CALLS_NUMBERED),
         fixes=("fresh-replies",),
         upstream=(f"{_VLLM}/issues/57846",),
     ),

@@ -77,8 +77,8 @@ class Scheduler(Protocol):
     def has_unfinished_requests(self) -> bool: ...
 
 
-# A status, SUCCESS or FAILURE, and the result or the error.
-Reply = tuple[Enum, object]
+# From 0.36 the call's number; a status, SUCCESS or FAILURE; and the result or the error.
+Reply = tuple[Any, ...]
 
 
 class MessageQueue(Protocol):

@@ -14,6 +14,8 @@ from rankstep.engines.vllm.their_plugins import PLATFORM, find_plugins
 from rankstep.errors import UsageError
 from rankstep.exposure import find_package
 from rankstep.install_hints import NO_HOOK, install_command
+from rankstep.patching.engine import all_fixes
+from rankstep.patching.settings import read_settings
 from rankstep.stress.arms import RECORDS
 from rankstep.stress.harness import Command, Harness, known_names, refuse_options, require_harness
 from rankstep.stress.options import DEFAULT_SHRINK_TRIALS, FAST_PAUSE, OVERLAY, STOCK, Options
@@ -176,7 +178,8 @@ def _qualify(arguments: argparse.Namespace, options: Options) -> Target:
             f"CPU workers would take the place of the platform plugin {platforms[0].name}, "
             "so a receipt could not vouch for it; give --model, and no --worker"
         )
-    arguments.duration, hazards = None, {hazard.id for hazard in HAZARDS}
+    skipped, arguments.duration = read_settings(all_fixes()).skip, None
+    hazards = {hazard.id for hazard in HAZARDS if skipped.isdisjoint(hazard.fixes)}
     brief = [name for name in _stress(arguments, options).options.scenarios if name in hazards]
     brief += [DIFFERENTIAL.name] * (not real.uses_ray(arguments))
     arguments.all, arguments.scenarios = False, [*brief, HAMMER.name]

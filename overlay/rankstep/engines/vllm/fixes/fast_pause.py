@@ -50,10 +50,12 @@ class EarlyVote:
         self._posts_in_a_row = 0
         self._choice: VoteChoice | None = None
         self._to_clear: list[VoteChoice] = []
+        # From 0.36 one step can take several calls, of which only the first runs a forward.
+        self.has_run_forward = False
 
     def skips_dummy_batch(self) -> bool:
         engine = self._engine
-        if engine.scheduler.has_unfinished_requests():
+        if self.has_run_forward or engine.scheduler.has_unfinished_requests():
             return False
         pauses_idle = not engine.step_counter and getattr(engine, "pending_pause", False)
         grace = IDLE_SECONDS if pauses_idle else BUSY_SECONDS
@@ -66,6 +68,7 @@ class EarlyVote:
     def end_step(self, upstream: Callable[[], bool]) -> bool:
         engine, choice, self._choice = self._engine, self._choice, None
         self._step += 1
+        self.has_run_forward = False
         if early := choice is not None and choice.votes():
             # Upstream adds one, and votes at any multiple of its interval.
             steps, engine.step_counter = engine.step_counter, -1
@@ -103,11 +106,13 @@ def _early_vote_of(engine: EngineCore) -> EarlyVote | None:
 def _post_before_dummy_batch(process_engine_step: Method) -> Method:
     def wrapper(self: EngineCore) -> object:
         executed = process_engine_step(self)
+        if not (early_vote := state_of(self).early_vote or _early_vote_of(self)):
+            return executed
+        early_vote.has_run_forward |= bool(executed)
         if executed or not self.engines_running or self.scheduler.pause_state.name == "UNPAUSED":
             return executed
         # The loop runs no dummy batch after a step that says it has executed.
-        early_vote = _early_vote_of(self)
-        return early_vote is not None and early_vote.skips_dummy_batch()
+        return early_vote.skips_dummy_batch()
 
     return wrapper
 

@@ -4,7 +4,7 @@ Symptom: after a failed or timed-out RPC, later calls get earlier calls' answers
 with no message, although a worker has raised.
 Cause: the mp executor reads its workers' queues in order and stops at the first error, so the rest
 stay queued, and an error waits behind any blocked worker.
-Still needed on vLLM 0.35.
+vLLM 0.36 numbers its calls, which cures the first of these.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _RELIED_ON = (
     ),
     Order(
         "v1/executor/multiproc_executor.py:WorkerProc.enqueue_output",
-        "a reply is a status and a result",
+        "a reply ends in a status and a result",
         "SUCCESS FAILURE enqueue()",
     ),
 )
@@ -50,7 +50,7 @@ class _ReplyRound:
         while True:
             pending = [reply for reply in self._replies if not reply.done()]
             for reply in self._replies:
-                if reply not in pending and reply.result()[0].name != "SUCCESS":
+                if reply not in pending and reply.result()[-2].name != "SUCCESS":
                     return reply.result()
             if self._replies[index] not in pending:
                 return self._replies[index].result()
