@@ -4,7 +4,7 @@ Symptom: a `collective_rpc` that spans ranks hangs when requests are running.
 Cause: ranks read it at different steps, so one enters the RPC and another the next forward.
 The scheduler is never stopped: the ranks do real work up to the step that they agree on. This fix
 wraps nothing. It switches on that part of turns/agenda.py.
-Still needed on vLLM 0.35.
+Still needed on vLLM 0.36.
 """
 
 from __future__ import annotations

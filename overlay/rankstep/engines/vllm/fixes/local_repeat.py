@@ -3,7 +3,7 @@
 Symptom: a retried or overlapping pause hangs, or runs dummy batches during the weight update.
 Cause: every pause starts the rank stepping towards a vote. A second one that reaches one rank
 before the first vote and another after it leaves the later rank stepping alone.
-Still needed on vLLM 0.35.
+Still needed on vLLM 0.36.
 """
 
 from __future__ import annotations

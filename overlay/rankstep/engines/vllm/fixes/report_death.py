@@ -3,7 +3,7 @@
 Symptom: a pause or an RPC never returns after an engine, a worker or the coordinator was killed.
 Cause: the front end fails its requests then, but not the calls that wait for an answer, and it
 does not watch the coordinator at all.
-Still needed on vLLM 0.35.
+Still needed on vLLM 0.36.
 """
 
 from __future__ import annotations

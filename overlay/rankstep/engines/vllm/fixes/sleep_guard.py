@@ -4,7 +4,7 @@ Symptom: an illegal memory access in an engine that is asleep or half awake.
 Cause: a resume unpauses the scheduler whatever the state of the memory, and up to 0.23 so does a
 partial wake-up. Up to 0.20 a sleeping rank also joins a peer's wave.
 The wake-up that restores the last of the memory resumes, so nothing is lost by waiting for it.
-Still needed on vLLM 0.35.
+Still needed on vLLM 0.36.
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
 Symptom: overlapping control calls hang, and so does a call that reaches only some ranks.
 Cause: a pause ends in a vote and a resume in a barrier, and a rank enters them without knowing
 whether its peers will. docs/protocol.md has the rules.
-Still needed on vLLM 0.35.
+Still needed on vLLM 0.36.
 """
 
 from __future__ import annotations

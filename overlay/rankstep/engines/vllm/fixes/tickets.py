@@ -3,7 +3,7 @@
 Symptom: two API servers' RPCs hang, or leave the ranks with different weights.
 Cause: each rank runs calls in the order of their arrival. A ticket lets the ranks tell that they
 hold the same call, and agree which goes first.
-Still needed on vLLM 0.35.
+Still needed on vLLM 0.36.
 """
 
 from __future__ import annotations
