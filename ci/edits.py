@@ -27,13 +27,8 @@ _VOTE = "self.engines_running = self._has_global_unfinished_reqs("
 HARMFUL: dict[str, Edit] = {
     "pause-flag-renamed": [(_CORE, "self.ignore_start_dp_wave", "self.ignores_wake_ups")],
     "blocking-flag-renamed": [(_CORE, "process_input_queue_block", "blocks_on_input")],
-    "vote-moved-into-pause": [
-        _before(
-            "self.pending_pause = True",
-            "ParallelConfig.has_unfinished_dp(self.dp_group, False) if self.is_idle() else None",
-            indent=8,
-        ),
-        _before(_LOOP, "def is_idle(self):", "    return self.ignore_start_dp_wave", indent=4),
+    "vote-moved-behind-the-input": [
+        _before(_VOTE, "if self.engines_running:", "    self._process_input_queue()", indent=12)
     ],
     "two-steps-for-each-reading": [
         (
@@ -152,8 +147,17 @@ HARMLESS: dict[str, Edit] = {
     ],
 }
 
-# It changes what a fix needs, and only a run can tell that the fix still holds.
+# Each changes what a fix needs, and only a run can tell that the fix still holds.
 HARMLESS_BUT_UNKNOWN: dict[str, Edit] = {
+    # The overlay reaches this only when all ranks do.
+    "vote-added-to-second-pause": [
+        _before(
+            "self.pending_pause = True",
+            "ParallelConfig.has_unfinished_dp(self.dp_group, False) if self.is_idle() else None",
+            indent=8,
+        ),
+        _before(_LOOP, "def is_idle(self):", "    return self.ignore_start_dp_wave", indent=4),
+    ],
     "loop-can-be-left-early": [
         _before(_VOTE, 'if getattr(self, "retiring", False):', "    break", indent=12)
     ],

@@ -40,7 +40,11 @@ class Engine:
     dp_store = SimpleNamespace(compare_set=lambda key, expected, desired: desired.encode())
     scheduler = SimpleNamespace(pause_state=SimpleNamespace(name="UNPAUSED"))
     model_executor = SimpleNamespace(is_sleeping=False)
-    vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_external_lb=True))
+    vllm_config = SimpleNamespace(
+        parallel_config=SimpleNamespace(
+            data_parallel_external_lb=True, data_parallel_rank=0, data_parallel_size=2
+        )
+    )
 
     def __init__(self) -> None:
         self._rankstep = EngineState(
@@ -97,7 +101,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         plain, recorded = wrapped(TAKE_TURNS), wrapped(TAKE_TURNS)
         both = wrapped(TAKE_TURNS, FAST_PAUSE)
-        watchers = [Watcher(cast(EngineCore, engine), Path(scratch)) for engine in (recorded, both)]
+        watchers = [
+            Watcher(cast(EngineCore, engine), engine.vllm_config, Path(scratch))
+            for engine in (recorded, both)
+        ]
+        for watcher in watchers:
+            watcher.watch_loop()
         figures = {
             "us a step": added_microseconds(Engine().step, plain.step),
             "us a step, with the recorder": added_microseconds(Engine().step, recorded.step),

@@ -9,22 +9,29 @@ import time
 from pathlib import Path
 
 from rankstep.diagnosis.folder import LOOK_SECONDS, Diagnosis, RecordFolder
+from rankstep.diagnosis.live_stacks import LiveStacks
 from rankstep.diagnosis.record import State
 from rankstep.diagnosis.summary import as_data, as_lines
 from rankstep.errors import ExitStatus, UsageError
 
-SUMMARY = "Read the ranks' records, and say whether the job hangs and who waits for whom."
+SUMMARY = "Read the ranks' records or stacks, and say whether the job hangs and who waits for whom."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="the job's RANKSTEP_DIR")
+    parser.add_argument(
+        "folders",
+        type=lambda text: Path(text).expanduser(),
+        nargs="*",
+        metavar="DIR",
+        help="the job's RANKSTEP_DIR, or that of each node; without one, this machine's stacks",
+    )
     parser.add_argument("--watch", action="store_true", help="go on until a hang or the job's end")
     parser.add_argument("--json", action="store_true", help="print JSON; with --watch, a line each")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
-    folder = RecordFolder(options.folder.expanduser())
+    folder = RecordFolder(*options.folders) if options.folders else LiveStacks()
     diagnosis = _watch(folder, options) if options.watch else folder.diagnose()
     data = as_data(diagnosis)
     text = json.dumps(data, indent=None if options.watch else 2)
@@ -35,14 +42,14 @@ def run(options: argparse.Namespace) -> int:
     return ExitStatus.INCONCLUSIVE if unclear else ExitStatus.HOLDS
 
 
-def _watch(folder: RecordFolder, options: argparse.Namespace) -> Diagnosis:
+def _watch(folder: RecordFolder | LiveStacks, options: argparse.Namespace) -> Diagnosis:
     """Prints a line whenever a group's state changes."""
     shown: object = None
     while True:
         try:
             diagnosis = folder.diagnose()
         except UsageError as error:
-            if not options.folder.expanduser().is_dir():
+            if not options.folders or not all(path.is_dir() for path in options.folders):
                 raise
             if shown != (shown := str(error)):
                 print(f"rankstep: waiting, because {error}", file=sys.stderr)

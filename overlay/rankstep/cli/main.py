@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import signal
 import sys
@@ -10,20 +11,20 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rankstep import __version__
-from rankstep.cli import bench, diagnose, doctor, node, patches, prove, qualify, report, stress
 from rankstep.errors import ExitStatus, UsageError
 
-_COMMANDS = {
-    "doctor": doctor,
-    "stress": stress,
-    "bench": bench,
-    "prove": prove,
-    "qualify": qualify,
-    "diagnose": diagnose,
-    "report": report,
-    "patches": patches,
-    "node": node,
-}
+_COMMANDS = (
+    "doctor",
+    "stress",
+    "bench",
+    "prove",
+    "qualify",
+    "diagnose",
+    "probe",
+    "report",
+    "patches",
+    "node",
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,7 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"rankstep {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     words = list(sys.argv[1:] if argv is None else argv)
-    for name, command in _COMMANDS.items():
+    # `probe` has to be quick, so no command loads another.
+    for name in [word for word in words[:1] if word in _COMMANDS] or _COMMANDS:
+        command = importlib.import_module(f"rankstep.cli.{name}")
         own_parser = commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
         # The flags of some commands load every engine's harness.
         if name in words:

@@ -1,9 +1,11 @@
-"""Reads a folder of records again and again. A rank lives if its count of beats goes up."""
+"""Reads folders of records again and again. A process lives if its count of beats goes up."""
 
 from __future__ import annotations
 
+import os
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,13 +13,15 @@ from rankstep.diagnosis.record import Life, Record
 from rankstep.diagnosis.verdict import Verdict, judge_group
 from rankstep.errors import UsageError
 from rankstep.recorder import process
-from rankstep.recorder.record_file import SUFFIX, UnreadableRecord, read_record
-from rankstep.recorder.recorder import BEAT_SECONDS
+from rankstep.recorder.record_file import SUFFIX, WORKER_SUFFIX, UnreadableRecord, read_record
+from rankstep.recorder.recorder import BEAT_SECONDS, STARTING
 from rankstep.registry import ENGINES
 from rankstep.typed_json import WrongField
 
 MAX_RECORDS = 65_536
 LOOK_SECONDS = 2.2 * BEAT_SECONDS
+_FRESH_SECONDS = 6 * BEAT_SECONDS
+_Slot = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,12 @@ class Diagnosis:
 
 
 class RecordFolder:
-    """A job's RANKSTEP_DIR, which can be diagnosed again and again."""
+    """A job's RANKSTEP_DIR, or those of its nodes, which can be diagnosed again and again."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._beats: dict[Path, int] = {}
+    def __init__(self, path: Path, *more: Path) -> None:
+        self._folders = path, *more
+        self._name = ", ".join(repr(str(folder)) for folder in self._folders[:3])
+        self._beats: dict[str, int] = {}
         self._looked_at: float | None = None
 
     def diagnose(self) -> Diagnosis:
@@ -51,53 +56,140 @@ class RecordFolder:
         time.sleep(max(0.0, (self._looked_at or 0) + LOOK_SECONDS - time.monotonic()))
         return self._judge(*self._look())
 
+    def glance(self) -> Diagnosis:
+        """One look, at the groups that live. It goes by the files' times, not by the beats."""
+        files = self._list()
+        # Reading is what takes time, and a folder gathers the records of many starts.
+        newest = max(files.values(), default=0.0)
+        active = {_group_of(path) for path, moment in files.items() if moment > newest - 60}
+        files = {p: m for p, m in files.items() if _group_of(p) in active}
+        unreadable: list[str] = []
+        found = [(record, files[path]) for path, record in _read(files, unreadable)]
+        # A file server has a clock of its own, which a process that runs here lets us read.
+        here = [moment for record, moment in found if _life_here(record) is Life.LIVE]
+        now = max(here, default=time.time())
+        records = [
+            _with_life(record, now - moment < _FRESH_SECONDS, now - moment)
+            for record, moment in found
+        ]
+        groups = _form_groups(records)
+        alive = [group for group in groups if _lives(group)]
+        own = [g for g in alive if _lives([r for r in g if r.machine == process.machine()])]
+        current = own or alive
+        return Diagnosis(list(map(judge_group, current)), len(groups) - len(current), unreadable)
+
+    def _list(self) -> dict[str, float]:
+        """Each record's path, with the time of its last writing."""
+        files = {}
+        for folder in self._folders:
+            if not folder.is_dir():
+                raise UsageError(f"{str(folder)!r} is no folder; name the job's RANKSTEP_DIR")
+            for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+                if entry.name.lower().endswith((SUFFIX, WORKER_SUFFIX)):
+                    files[entry.path] = _written_at(entry.path)
+                if len(files) > MAX_RECORDS:
+                    raise UsageError(
+                        f"{self._name} has over {MAX_RECORDS} records; remove old ones"
+                    )
+        # A process renames its file when it learns its group.
+        return {path: moment for path, moment in files.items() if os.path.lexists(path)}
+
     def _look(self) -> tuple[list[Record], list[str]]:
-        if not self._path.is_dir():
-            raise UsageError(f"{str(self._path)!r} is no folder; name the job's RANKSTEP_DIR")
-        self._looked_at = time.monotonic()
-        paths = sorted(path for path in self._path.iterdir() if path.suffix.lower() == SUFFIX)
-        if len(paths) > MAX_RECORDS:
-            raise UsageError(f"{str(self._path)!r} has over {MAX_RECORDS} records; remove old ones")
-        records, unreadable, beats = [], [], {}
-        for path in paths:
-            try:
-                record = Record.parse(read_record(path))
-                if record.engine not in ENGINES:
-                    raise UnreadableRecord(f"is of an unknown engine, {record.engine!r}")
-            except UnreadableRecord as error:
-                unreadable.append(f"{path.name} {error}")
-            except WrongField as error:
-                unreadable.append(f"{path.name} is no rank's record: {error}")
-            except RecursionError:
-                unreadable.append(f"{path.name} is no rank's record: it is nested too deeply")
-            else:
-                beats[path] = record.beat
-                beating = record.beat > self._beats.get(path, record.beat)
-                records.append(replace(record, life=_life_of(record, beating)))
-        self._beats = beats
-        return records, unreadable
+        self._looked_at, files = time.monotonic(), self._list()
+        unreadable: list[str] = []
+        found = dict(_read(files, unreadable))
+        names = {
+            path: f"{record.machine} {record.pid} {record.started}"
+            for path, record in found.items()
+        }
+        beating = {
+            p for p, record in found.items() if record.beat > self._beats.get(names[p], 2**63)
+        }
+        self._beats = {}
+        for path, record in found.items():
+            # The same record may be in two of the folders.
+            self._beats[names[path]] = max(record.beat, self._beats.get(names[path], 0))
+        now = max((files[path] for path in beating), default=float("inf"))
+        return [_with_life(r, p in beating, now - files[p]) for p, r in found.items()], unreadable
 
     def _judge(self, records: list[Record], unreadable: list[str]) -> Diagnosis:
         if not records:
             cause = "; ".join(unreadable[:3]) or "start the job with RANKSTEP_DIR set to it"
-            raise UsageError(f"{str(self._path)!r} has no rank's record: {cause}")
-        by_group: dict[tuple[str, str], dict[int, Record]] = defaultdict(dict)
-        for record in records:
-            by_group[record.engine, record.group][record.rank] = record
-        groups = [[group[rank] for rank in sorted(group)] for group in by_group.values()]
-        groups.sort(key=lambda group: group[0].started)
-        alive = [g for g in groups if any(r.life in (Life.LIVE, Life.STOPPED) for r in g)]
-        current = alive or groups[-1:]
+            raise UsageError(f"{self._name} has no rank's record: {cause}")
+        groups = _form_groups(records)
+        current = [group for group in groups if _lives(group)] or groups[-1:]
         return Diagnosis(list(map(judge_group, current)), len(groups) - len(current), unreadable)
 
 
-def _life_of(record: Record, beating: bool) -> Life:
+def _written_at(path: str) -> float:
+    try:
+        # Opened, because NFS may answer a bare `stat` from its cache for a minute.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return 0.0
+    moment = os.fstat(descriptor).st_mtime
+    os.close(descriptor)
+    return moment
+
+
+def _group_of(path: str) -> str:
+    return "-".join(os.path.basename(path).split("-")[:-1][:2])
+
+
+def _read(files: dict[str, float], unreadable: list[str]) -> Iterator[tuple[str, Record]]:
+    for path in files:
+        name = os.path.basename(path)
+        try:
+            record = Record.parse(read_record(Path(path)))
+            if record.engine not in ENGINES:
+                raise UnreadableRecord(f"is of an unknown engine, {record.engine!r}")
+        except UnreadableRecord as error:
+            unreadable.append(f"{name} {error}")
+        except WrongField as error:
+            unreadable.append(f"{name} is no rank's record: {error}")
+        except RecursionError:
+            unreadable.append(f"{name} is no rank's record: it is nested too deeply")
+        else:
+            yield path, record
+
+
+def _lives(records: list[Record]) -> bool:
+    return any(record.life in (Life.LIVE, Life.STOPPED) for record in records)
+
+
+def _form_groups(records: list[Record]) -> list[list[Record]]:
+    """Oldest first. A live process that does not know its group yet joins one that lacks it."""
+    groups: dict[tuple[str, str], dict[_Slot, Record]] = defaultdict(dict)
+    any_live = _lives(records)
+    for record in sorted(records, key=lambda r: (r.group == STARTING, r.started, r.beat)):
+        slot = record.rank, -1 if record.worker is None else record.worker
+        key = record.engine, record.group
+        if record.group == STARTING and _lives([record]):
+            key = next((k for k, g in groups.items() if k[0] == key[0] and _lacks(g, slot)), key)
+        if record.group != STARTING or _lives([record]) or not any_live:
+            groups[key][slot] = record
+    formed = [[group[slot] for slot in sorted(group)] for group in groups.values()]
+    return sorted(formed, key=lambda group: group[0].started)
+
+
+def _lacks(group: dict[_Slot, Record], slot: _Slot) -> bool:
+    members = list(group.values())
+    return slot not in group and slot[0] < members[0].size and _lives(members)
+
+
+def _life_here(record: Record) -> Life | None:
+    """None for a process of another machine."""
     if record.ended:
         return Life.ENDED
-    if record.machine and record.machine == process.machine():
-        state, start = process.status_of(record.pid) or ("Z", "")
-        if state in "ZX" or start != record.process_start:
-            return Life.DEAD
-        if state in "Tt":
-            return Life.STOPPED
-    return Life.LIVE if beating else Life.SILENT
+    if not record.machine or record.machine != process.machine():
+        return None
+    state, start = process.status_of(record.pid) or ("Z", "")
+    if state in "ZX" or start != record.process_start:
+        return Life.DEAD
+    return Life.STOPPED if state in "Tt" else Life.LIVE
+
+
+def _with_life(record: Record, is_writing: bool, silence: float) -> Record:
+    if (life := _life_here(record)) in (None, Life.LIVE):
+        life = Life.LIVE if is_writing else Life.SILENT
+    return replace(record, life=life or Life.SILENT, silence=silence)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
@@ -9,11 +10,15 @@ from types import GenericAlias
 from typing import Any, TypedDict
 
 from rankstep import registry
+from rankstep.recorder.collectives import StoredGroup
+from rankstep.recorder.numbers import runs_of
 from rankstep.typed_json import WrongField, build
 
 # In beats of half a second. A cycle of waits is certain; an idle peer may yet be woken.
 CYCLE_BEATS = 6
 PATIENT_BEATS = 13
+# Without proof it takes longer.
+STALLED_BEATS = 24
 MAX_RANKS = 65_536
 Event = dict[str, Any]
 
@@ -41,10 +46,11 @@ class State(str, Enum):
     DEAD = "dead"
     SPINNING = "spinning"
     DEADLOCKED = "deadlocked"
+    STALLED = "stalled"
 
     @property
     def is_hang(self) -> bool:
-        return self in (State.DEAD, State.SPINNING, State.DEADLOCKED)
+        return self in (State.DEAD, State.SPINNING, State.DEADLOCKED, State.STALLED)
 
 
 class _RecordedEvent(TypedDict):
@@ -52,6 +58,13 @@ class _RecordedEvent(TypedDict):
 
     what: str
     step: int
+
+
+class _WorkerFacts(TypedDict, total=False):
+    """A worker's facts are the same for every engine."""
+
+    groups: list[StoredGroup]
+    inside: int | None
 
 
 @dataclass(frozen=True)
@@ -69,11 +82,15 @@ class View:
     barren_steps: int
     # Each engine has its own, which its `Rules` declare.
     facts: dict[str, Any]
+    # Once it stands still: what its stack shows, and the line that it is at.
+    doing: str = ""
+    site: str = ""
+    beat: int = 0
 
 
 @dataclass(frozen=True)
 class Record:
-    """All that one rank has written down."""
+    """All that one rank's engine, or one of its workers, has written down."""
 
     engine: str
     version: str
@@ -94,19 +111,29 @@ class Record:
     stacks: str
     ended: str
     life: Life = Life.SILENT
+    # For a worker: which of its rank's it is, and how many there are.
+    worker: int | None = None
+    workers: int = 1
+    # Whether the group can change its size while it runs.
+    elastic: bool = False
+    # The seconds since it was written, if some other record tells the time.
+    silence: float = math.inf
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> Record:
         """Raises WrongField. Fields that a later version adds are left out."""
-        record = build(cls, data | {"life": Life.SILENT})
+        record = build(cls, data | {"life": Life.SILENT, "silence": math.inf})
         build(dict[str, list[_RecordedEvent]], {"events": record.events})
         if record.engine in registry.ENGINES:
             facts = registry.load(record.engine, "diagnose").RULES.facts
+            facts = facts if record.worker is None else _WorkerFacts
             views = {"now": record.now, "stall": record.stall}
             kind: Any = GenericAlias(dict, (str, GenericAlias(dict, (str, facts))))
             build(kind, {name: {"facts": view.facts} for name, view in views.items() if view})
         if not 0 <= record.rank < record.size <= MAX_RANKS:
             raise WrongField(f"must be from 0 to below its size, of at most {MAX_RANKS}", "rank")
+        if not 0 <= (record.worker or 0) < record.workers <= MAX_RANKS:
+            raise WrongField("must be from 0 to below the number of workers", "worker")
         return record
 
     def fact(self, name: str) -> Any:
@@ -122,18 +149,25 @@ class Finding:
     hazard: str | None = None
     # Who waits for whom.
     waits: list[str] = field(default_factory=list)
+    # Why a hang may yet end by itself.
+    doubt: str = ""
+    # For how long the ranks have stood still.
+    seconds: float = 0.0
+    # The exception that started it, in words.
+    raised: str = ""
+    divergence: dict[str, Any] | None = None
+    # Each is a rank and one of its workers.
+    culprits: list[list[int]] = field(default_factory=list)
+
+    @property
+    def is_proof(self) -> bool:
+        return self.state.is_hang and self.state is not State.STALLED and not self.doubt
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    words = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:8]]
-    single = len(runs) == 1 and runs[0][0] == runs[0][1]
-    return f"rank{'s' * (not single)} {', '.join(words)}{' and more' * (len(runs) > 8)}"
+    runs = runs_of(ranks)
+    single = len(runs) == 1 and runs[0].isdigit()
+    return f"rank{'s' * (not single)} {', '.join(runs[:8])}{' and more' * (len(runs) > 8)}"
 
 
 def say_of(ranks: Iterable[int], one: str, several: str) -> str:

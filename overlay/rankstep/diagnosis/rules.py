@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rankstep import registry
 from rankstep.diagnosis.record import Finding, Record
+from rankstep.recorder.activity import Frame
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a process is and where, going by its stack alone."""
+
+    is_worker: bool
+    place: str
+    detail: str
+    # The function and the local variable that hold its number.
+    numbered_by: tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,8 @@ class Rules:
     hazard_after_death: Callable[[list[Record]], str | None] = lambda records: None
     # The fixes that a rank's record lists when these are in force.
     as_recorded: Callable[[tuple[str, ...]], list[str]] = list
+    # None for a stack that is not one of this engine's.
+    read_stack: Callable[[Sequence[Frame]], Role | None] = lambda stack: None
 
 
 def rules_for(engine: str) -> Rules:

@@ -14,19 +14,23 @@ from rankstep.diagnosis.record import Life, Record
 from rankstep.recorder import process
 
 # The first is where rankstep 0.1 kept them.
-_WRAPPERS = re.compile(r"/recorder/|/engines/\w+/record\.py")
+_WRAPPERS = re.compile(r"/recorder/|/engines/\w+/\w*record\.py")
 
 
-def stacks_of(record: Record) -> str:
+def stacks_of(record: Record, *, with_workers: bool) -> str:
     # The rank's own thread is the one that rankstep's wrappers are on.
     threads = [thread for thread in record.stacks.split("\n\n") if "Current thread" not in thread]
     own = [thread for thread in threads if _WRAPPERS.search(thread)] or threads[-1:]
-    return "\n".join([*own, *_from_py_spy(record)]).strip()
+    return "\n".join([*own, *(_from_py_spy(record) if with_workers else ())]).strip()
+
+
+def find_py_spy() -> str | None:
+    folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    return shutil.which("py-spy", path=folders)
 
 
 def _from_py_spy(record: Record) -> list[str]:
-    folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    spy = shutil.which("py-spy", path=folders)
+    spy = find_py_spy()
     if not spy or record.life is not Life.LIVE or record.machine != process.machine():
         return []
     dumps = []

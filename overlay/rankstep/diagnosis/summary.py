@@ -10,6 +10,7 @@ from rankstep.diagnosis.folder import Diagnosis
 from rankstep.diagnosis.record import Record, name_ranks
 from rankstep.diagnosis.stacks import stacks_of
 from rankstep.diagnosis.verdict import Verdict, describe
+from rankstep.diagnosis.workers import Worker
 
 FORMAT = 1
 _RANKS_WITH_STACKS = 3
@@ -27,12 +28,17 @@ def as_data(diagnosis: Diagnosis) -> dict[str, Any]:
 
 
 def group_as_data(verdict: Verdict) -> dict[str, Any]:
-    first, finding = verdict.records[0], verdict.finding
+    first, finding = verdict.first, verdict.finding
+    engines = {record.rank: record for record in verdict.records}
+    workers = [Worker(record, engines.get(record.rank)) for record in verdict.workers]
     stacks = {}
     if finding.state.is_hang and not finding.hazard:
         one_per_place = {describe(record): record for record in verdict.records[::-1]}
         for record in list(one_per_place.values())[:_RANKS_WITH_STACKS]:
-            stacks[str(record.rank)] = stacks_of(record)
+            stacks[str(record.rank)] = stacks_of(record, with_workers=not workers)
+        busy = {worker.whereabouts: worker.record for worker in workers[::-1] if not worker.is_idle}
+        for record in list(busy.values())[:_RANKS_WITH_STACKS]:
+            stacks[f"{record.rank}, worker {record.worker}"] = stacks_of(record, with_workers=False)
     return {
         "engine": first.engine,
         "version": first.version,
@@ -43,6 +49,13 @@ def group_as_data(verdict: Verdict) -> dict[str, Any]:
         "hazard": finding.hazard,
         "remedy": verdict.remedy,
         "waits": finding.waits,
+        "proven": finding.is_proof,
+        "doubt": finding.doubt * finding.state.is_hang,
+        "still_seconds": finding.seconds,
+        "raised": finding.raised,
+        "divergence": finding.divergence,
+        "culprits": finding.culprits,
+        "workers": list(map(_worker_as_data, workers)),
         "ranks": [_rank_as_data(record) for record in verdict.records],
         "stacks": {rank: text for rank, text in stacks.items() if text},
     }
@@ -65,11 +78,26 @@ def _rank_as_data(record: Record) -> dict[str, Any]:
     }
 
 
+def _worker_as_data(worker: Worker) -> dict[str, Any]:
+    record, counts = worker.record, ("name", "members", "entered", "left")
+    return {
+        "rank": record.rank,
+        "worker": record.worker,
+        "host": record.host,
+        "pid": record.pid,
+        "life": record.life.value,
+        "place": worker.whereabouts,
+        "groups": [{k: v for k, v in group.items() if k in counts} for group in worker.groups],
+    }
+
+
 def as_lines(data: dict[str, Any]) -> list[str]:
     lines = []
     for group in data["groups"]:
-        lines += [f"{group['engine']} {group['version']}, group {group['group']}", *_table(group)]
+        lines += [f"{group['engine']} {group['version']}, group {group['group']}"]
+        lines += _table(group) if group["ranks"] else []
         lines += [f"{group['state']}: {group['verdict']}", *(f"  {w}" for w in group["waits"])]
+        lines += [f"Not proven: {group['doubt']}."] * bool(group["doubt"])
         lines += [f"Remedy: {group['remedy']}"] * bool(group["remedy"])
         for rank, stacks in group["stacks"].items():
             lines += [f"Stacks of rank {rank}:", *stacks.splitlines()]
@@ -77,8 +105,12 @@ def as_lines(data: dict[str, Any]) -> list[str]:
     lines += [f"Left out: {problem}" for problem in data["unreadable"][:10]]
     if data["earlier_groups"]:
         lines.append(f"Left out: {data['earlier_groups']} groups whose ranks no longer write")
-    # A record is a file that anyone may have written.
-    return [re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", line) for line in lines]
+    return list(map(printable, lines))
+
+
+def printable(line: str) -> str:
+    """A record is a file that anyone may have written."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", line)
 
 
 def _table(group: dict[str, Any]) -> list[str]:

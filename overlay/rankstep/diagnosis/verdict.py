@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
 
 from rankstep.diagnosis.record import (
     PATIENT_BEATS,
@@ -14,19 +15,29 @@ from rankstep.diagnosis.record import (
     say_of,
 )
 from rankstep.diagnosis.rules import rules_for
+from rankstep.diagnosis.standstill import look_inside
+from rankstep.diagnosis.workers import Worker, describe_error, say_of_workers
 from rankstep.hazards import hazards_of
 from rankstep.patching.settings import Mode
+from rankstep.recorder.recorder import BEAT_SECONDS, IDLE, STALL_BEATS, STARTING
 
 _FIXING_MODES = [mode.value for mode in Mode if mode.applies_fixes]
+_GONE_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Verdict:
     """What was found in one group of ranks, and what to do about it."""
 
+    # Those of the engines. A node that has only workers has none.
     records: list[Record]
     finding: Finding
     remedy: str
+    workers: list[Record] = field(default_factory=list)
+
+    @property
+    def first(self) -> Record:
+        return (self.records or self.workers)[0]
 
     @property
     def line(self) -> str:
@@ -36,59 +47,112 @@ class Verdict:
 
 
 def judge_group(records: list[Record]) -> Verdict:
-    finding = _judge(records)
-    return Verdict(records, finding, _remedy(finding, records))
+    ranks = [record for record in records if record.worker is None]
+    workers = [record for record in records if record.worker is not None]
+    finding = _judge(ranks, workers)
+    if records[0].elastic:
+        finding = replace(finding, doubt="this job may lose ranks and go on")
+    return Verdict(ranks, finding, _remedy(finding, ranks or workers), workers)
 
 
 def describe(record: Record) -> str:
     return rules_for(record.engine).describe(record)
 
 
-def _judge(records: list[Record]) -> Finding:
-    judge = rules_for(records[0].engine).judge
-    by_life = {life: [r.rank for r in records if r.life is life] for life in Life}
+def _judge_views(ranks: list[Record], workers: list[Record]) -> Finding:
+    if ranks:
+        outer = rules_for(ranks[0].engine).judge(ranks)
+    elif all(worker.now.still >= STALL_BEATS for worker in workers):
+        outer = Finding(State.IDLE, "no worker has work")
+    else:
+        outer = Finding(State.RUNNING, "the workers are moving")
+    return look_inside(outer, ranks, workers)
+
+
+def _judge(ranks: list[Record], workers: list[Record]) -> Finding:
+    # A worker's engine sees it die, so a silent one has the GIL, or is about to be reported.
+    records = [*ranks, *(w for w in workers if w.life is not Life.SILENT or not ranks)]
+    lives = {record.life for record in records}
+    if stopped := [record for record in records if record.life is Life.STOPPED]:
+        return Finding(State.SLOW, say_of_workers(stopped, "is stopped"))
+    if lives == {Life.LIVE}:
+        return _judge_living(ranks, workers)
+    if lives & {Life.DEAD, Life.ENDED} or Life.LIVE not in lives:
+        stalls = ([replace(r, now=r.stall or r.now) for r in each] for each in (ranks, workers))
+        earlier = _judge_views(*stalls)
+        if not earlier.state.is_hang and Life.LIVE not in lives:
+            earlier = _judge_views(ranks, workers)
+        # Whoever waits for the dead looks stalled.
+        if earlier.state.is_hang and (earlier.state is not State.STALLED or Life.LIVE not in lives):
+            summary = f"when last heard, {earlier.summary}"
+            return replace(
+                earlier, summary=summary, doubt="" if Life.DEAD in lives else earlier.doubt
+            )
+    return _judge_loss(ranks or workers, workers)
+
+
+def _judge_living(ranks: list[Record], workers: list[Record]) -> Finding:
+    records = ranks or workers
+    if silent := [w for w in workers if w.life is Life.SILENT and w.now.still < STALL_BEATS]:
+        outer = _judge_views(ranks, [])
+        slow = Finding(State.SLOW, say_of_workers(silent, "is not writing"))
+        return replace(outer, doubt=slow.summary) if outer.state.is_hang else slow
+    finding = _judge_views(ranks, workers)
     unheard = set(range(records[0].size)) - {record.rank for record in records}
-    if len(by_life[Life.LIVE]) == len(records):
-        finding = judge(records)
-        if unheard and not finding.state.is_hang:
-            absent = say_of(unheard, "has no record", "have no record")
-            return replace(finding, state=State.UNCLEAR, summary=f"{finding.summary}; {absent}")
-        return finding
-    if by_life[Life.STOPPED]:
-        return Finding(State.SLOW, say_of(by_life[Life.STOPPED], "is stopped", "are stopped"))
-    gone = by_life[Life.DEAD] + by_life[Life.ENDED]
-    if gone or not by_life[Life.LIVE]:
-        earlier = judge([replace(r, now=r.stall or r.now) for r in records])
-        if not earlier.state.is_hang and not by_life[Life.LIVE]:
-            earlier = judge(records)
-        if earlier.state.is_hang:
-            return replace(earlier, summary=f"when last heard, {earlier.summary}")
-    return _judge_loss(records, by_life)
+    # A rank that cannot be seen may be the slow one.
+    if unheard and (finding.state is State.STALLED or not finding.state.is_hang):
+        absent = say_of(unheard, "has no record", "have no record")
+        seconds = finding.seconds * (finding.state is State.STALLED)
+        summary = f"{finding.summary}; {absent}"
+        return replace(finding, state=State.UNCLEAR, summary=summary, seconds=seconds)
+    return finding
 
 
-def _judge_loss(records: list[Record], by_life: dict[Life, list[int]]) -> Finding:
-    live = [record for record in records if record.life is Life.LIVE]
-    failed = [r for r in records if r.life is Life.ENDED and r.ended != "shut down"]
-    waited = max((record.now.still for record in live if record.now.place != "idle"), default=0)
-    if dead := by_life[Life.DEAD]:
-        summary = say_of(dead, "has died", "have died")
+def _judge_loss(records: list[Record], workers: list[Record]) -> Finding:
+    by_life = {life: [record for record in records if record.life is life] for life in Life}
+    busy = [record for record in by_life[Life.LIVE] if record.now.place not in (IDLE, STARTING)]
+    waited = max((record.now.still for record in busy), default=0)
+    failed = [record for record in by_life[Life.ENDED] if record.ended != "shut down"]
+    silence = min((record.silence for record in by_life[Life.SILENT]), default=math.inf)
+    # An engine that ends takes its workers with it.
+    lasting = {record.rank for record in by_life[Life.LIVE]}
+    dead_workers = [w for w in workers if w.life is Life.DEAD and w.rank in lasting]
+    doubt = ""
+    if dead := by_life[Life.DEAD] or dead_workers:
+        summary = say_of_workers(dead, "has died")
     elif failed:
         summary = f"rank {failed[0].rank} has ended with {failed[0].ended}"
-    elif waited >= PATIENT_BEATS:
-        ranks = by_life[Life.ENDED] + by_life[Life.SILENT]
-        summary = say_of(ranks, "is gone or frozen", "are gone or frozen") + ", and a peer waits"
+    elif waited >= PATIENT_BEATS and silence >= PATIENT_BEATS * BEAT_SECONDS:
+        gone = by_life[Life.ENDED] + by_life[Life.SILENT] or workers
+        summary = say_of_workers(gone, "is gone or frozen") + ", and a peer waits"
+        doubt = "native code may be holding the GIL" * (silence < _GONE_SECONDS)
     elif silent := by_life[Life.SILENT]:
-        summary = say_of(silent, "is not writing", "are not writing")
-        return Finding(State.SLOW if waited else State.UNCLEAR, f"{summary}: stopped, or gone")
+        summary = f"{say_of_workers(silent, 'is not writing')}: stopped, or gone"
+        return Finding(State.SLOW if waited else State.UNCLEAR, summary)
     else:
-        return Finding(State.ENDED, say_of(by_life[Life.ENDED], "has shut down", "have shut down"))
-    return Finding(State.DEAD, summary, rules_for(records[0].engine).hazard_after_death(records))
+        return Finding(State.ENDED, say_of_workers(by_life[Life.ENDED] or records, "has shut down"))
+    raised = _first_error(workers)
+    hazard = rules_for(records[0].engine).hazard_after_death(records)
+    summary += f"; before that, {raised}" * bool(raised)
+    return Finding(State.DEAD, summary, hazard, doubt=doubt, raised=raised)
+
+
+def _first_error(records: list[Record]) -> str:
+    """Of those that a worker did not recover from. One in a collective is mostly a consequence."""
+    errors = [
+        (bool(error.get("in_collective")), describe_error(worker, error))
+        for worker in (Worker(record, None) for record in records)
+        for error in worker.recent_errors(0)
+    ]
+    return min(errors, key=lambda error: error[0])[1] if errors else ""
 
 
 def _remedy(finding: Finding, records: list[Record]) -> str:
     if not finding.state.is_hang:
         return ""
     hazard = next((h for h in hazards_of(records[0].engine) if h.id == finding.hazard), None)
+    if hazard is None and finding.state is State.STALLED:
+        return "If what it waits for is not on its way, restart the job, and keep this folder."
     if hazard is None:
         return "Restart the job, and keep this folder and the ranks' logs."
     cure = _cure(hazard.fixes, records)

@@ -17,7 +17,9 @@ _VARIABLES = {"MODE": "RANKSTEP"} | {
     for word in "DIR ENABLE LOCKSTEP_RUNNERS OVERRULE PEER_TIMEOUT QUALIFIED SKIP WATCHDOG".split()  # noqa: SIM905
 }
 _ENGINE_PREFIX = re.compile(f"^({'|'.join(ENGINES)})_".upper())
-_OF_THE_HARNESS = ("RANKSTEP_STRESS_", "RANKSTEP_ENVS")
+# An engine sets it for its workers.
+GROUP_VARIABLE = "RANKSTEP_GROUP_OF_ENGINE"
+_INTERNAL = ("RANKSTEP_STRESS_", "RANKSTEP_ENVS", GROUP_VARIABLE)
 
 
 def find_strays(environ: Mapping[str, str] = os.environ) -> list[str]:
@@ -25,7 +27,7 @@ def find_strays(environ: Mapping[str, str] = os.environ) -> list[str]:
     strays = []
     for variable in sorted(environ):
         name = variable.removeprefix("TLLM_")
-        if name in _VARIABLES.values() or name.startswith(_OF_THE_HARNESS):
+        if name in _VARIABLES.values() or name.startswith(_INTERNAL):
             continue
         spelling = _ENGINE_PREFIX.sub("", name.upper()).replace("RANK_STEP", "RANKSTEP")
         prefix, _, rest = spelling.partition("_")

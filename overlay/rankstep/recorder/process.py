@@ -19,7 +19,18 @@ def machine() -> str:
 
 def status_of(pid: int) -> tuple[str, str] | None:
     """Its state's letter and its start time; None if there is no such process."""
-    with contextlib.suppress(OSError, IndexError):
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return fields[0], fields[19]
-    return None
+    return (fields[0], fields[19]) if (fields := _fields(pid)) else None
+
+
+def parent_of(pid: int) -> int:
+    return int(fields[1]) if (fields := _fields(pid)) else 0
+
+
+def cpu_seconds(task: str) -> float:
+    return sum(map(int, _fields(task)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+def _fields(task: int | str) -> list[str]:
+    with contextlib.suppress(OSError), open(f"/proc/{task}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].decode().split()
+    return []

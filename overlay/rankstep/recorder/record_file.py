@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT = 1
-SUFFIX = ".rank"
+SUFFIX, WORKER_SUFFIX = ".rank", ".worker"
 SLOT_BYTES = 96 * 1024
 _HEADER = re.compile(rb"rankstep-record (\d{1,9}) (\d{1,20}) (\d{1,9}) (\d{1,10})\n")
 _LONGEST_HEADER = 80

@@ -18,10 +18,13 @@ from pathlib import Path
 from rankstep import __version__
 from rankstep.patching.ledger import Ledger, say
 from rankstep.recorder import process
-from rankstep.recorder.record_file import SUFFIX, RecordWriter
+from rankstep.recorder.activity import Sampler
+from rankstep.recorder.record_file import SUFFIX, WORKER_SUFFIX, RecordWriter
 
 BEAT_SECONDS = 0.5
 STALL_BEATS = 4
+# Two places. The second is also the group of a process that does not know its own yet.
+IDLE, STARTING = "idle", "starting"
 # After a control message, so that writing does not take the GIL from the call that it begins.
 _WRITE_DELAY_SECONDS = 0.02
 _EVENTS = 64
@@ -37,16 +40,15 @@ class Recorder:
         identity: Mapping[str, object],
         ledger: Ledger,
         read_facts: Callable[[bool], dict[str, object]],
+        place: str = IDLE,
     ) -> None:
         """`identity` has `engine`, `group`, `rank` and `size`. `read_facts` is told of a stall."""
-        self.place, self.detail = "idle", ""
+        self.place, self.detail = place, ""
         # Each change of place; the steps that are over; those of them that served a purpose.
         self.moves = self.steps = self.useful_steps = 0
         self.events: deque[dict[str, object]] = deque(maxlen=_EVENTS)
-        self._read_facts, self._ledger = read_facts, ledger
-        name = "{engine}-{group}-{rank}".format(**identity)
-        self._path = folder / f"{name}{SUFFIX}"
-        self._fixed = {
+        self.folder, self.read_facts, self._ledger = folder, read_facts, ledger
+        self.identity = {
             **identity,
             "rankstep": __version__,
             "host": socket.gethostname(),
@@ -55,7 +57,9 @@ class Recorder:
             "process_start": (process.status_of(os.getpid()) or ("", ""))[1],
             "started": time.time(),
         }
-        self._beat = self._still_beats = self._useless_beats = 0
+        self.beat = self.still_beats = self.useless_beats = 0
+        self._sampler, self._activity = Sampler(), ("", "")
+        self._path = self._due_path()
         self._seen = self.moves, self.useful_steps
         self._last_useful_step = 0
         self._stall: dict[str, object] | None = None
@@ -73,6 +77,14 @@ class Recorder:
         if at_once:
             self._woken.set()
 
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._ended)
+
+    def join(self, group: str) -> None:
+        self.identity = self.identity | {"group": group}
+        self._woken.set()
+
     def end(self, how: str) -> None:
         self._ended = self._ended or how
         self._woken.set()
@@ -89,6 +101,8 @@ class Recorder:
             try:
                 self._writer = self._writer or RecordWriter(self._path)
                 self._writer.write(self._record())
+                if self._path != (path := self._due_path()):
+                    self._path = self._path.replace(path)
             except Exception as error:
                 if not self._complained:
                     say(f"cannot record to {self._path}, and goes on without: {error}")
@@ -96,38 +110,51 @@ class Recorder:
             if self._woken.wait(0 if last else due - time.monotonic()) and not self._ended:
                 time.sleep(_WRITE_DELAY_SECONDS)
 
+    def _due_path(self) -> Path:
+        name = "{engine}-{group}-{rank}".format(**self.identity)
+        if self.identity["group"] == STARTING:
+            name += "-{started}-{pid}".format(**self.identity)
+        worker = self.identity.get("worker")
+        return self.folder / (name + (SUFFIX if worker is None else f"-{worker}{WORKER_SUFFIX}"))
+
     def _count_beat(self) -> None:
         (moves, useful), self._seen = self._seen, (self.moves, self.useful_steps)
-        self._beat += 1
-        self._still_beats = self._still_beats + 1 if moves == self.moves else 0
-        self._useless_beats = self._useless_beats + 1 if useful == self.useful_steps else 0
-        if not self._useless_beats:
+        self.beat += 1
+        self.still_beats = self.still_beats + 1 if moves == self.moves else 0
+        self.useless_beats = self.useless_beats + 1 if useful == self.useful_steps else 0
+        if not self.useless_beats:
             self._last_useful_step = self.steps
-        if self._still_beats == STALL_BEATS and self.place != "idle":
+        # One beat early, so that the first look which counts knows the recent use of the CPU.
+        if self.still_beats >= STALL_BEATS - 1:
+            self._activity = self._sampler.look((self.still_beats + 1) * BEAT_SECONDS)
+        if self.still_beats == STALL_BEATS and self.place != IDLE:
             self._stacks = _dump_stacks()
         elif self._stall and self._stall["steps"] != self.steps:
             self._stall, self._stacks = None, ""
 
     def _record(self) -> dict[str, object]:
-        stalled = self._still_beats >= STALL_BEATS
+        stalled = self.still_beats >= STALL_BEATS
         view = {
             "place": self.place,
             "detail": self.detail,
             "moves": self.moves,
             "steps": self.steps,
-            "still": self._still_beats if self._seen[0] == self.moves else 0,
-            "barren": self._useless_beats,
+            "still": self.still_beats if self._seen[0] == self.moves else 0,
+            "barren": self.useless_beats,
             "barren_steps": self.steps - self._last_useful_step,
-            "facts": self._read_facts(stalled),
+            "facts": self.read_facts(stalled),
+            "doing": self._activity[0] * stalled,
+            "site": self._activity[1] * stalled,
+            "beat": self.beat,
         }
         # Kept for afterwards: the timeout that ends a hang also moves the rank out of its place.
-        if stalled and (self.place != "idle" or not self._stall or self._stall["place"] == "idle"):
+        if stalled and (self.place != IDLE or not self._stall or self._stall["place"] == IDLE):
             self._stall = view
         return {
-            **self._fixed,
+            **self.identity,
             "mode": self._ledger.mode and self._ledger.mode.value,
             "fixes": [name for name in list(self._ledger.entries) if self._ledger.is_active(name)],
-            "beat": self._beat,
+            "beat": self.beat,
             "now": view,
             "stall": self._stall,
             "events": list(self.events.copy()),

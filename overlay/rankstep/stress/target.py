@@ -33,6 +33,7 @@ class Feature(Enum):
     SEPARATE_SERVERS = "servers that each reach only some ranks"
     TWO_API_SERVERS = "two API servers on one port"
     HEADLESS_NODE = "a node that has ranks but no server"
+    RECORDS = "the ranks' records"
 
 
 class Silence:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple, TypedDict
 
 from rankstep.diagnosis.record import (
     CYCLE_BEATS,
     PATIENT_BEATS,
+    STALLED_BEATS,
     Finding,
     Record,
     State,
@@ -15,9 +17,9 @@ from rankstep.diagnosis.record import (
     say_of,
 )
 from rankstep.diagnosis.rules import Rules
-from rankstep.engines.vllm.eras import CLIENT_MODULE
-from rankstep.engines.vllm.fixes import FIXES
 from rankstep.engines.vllm.hang_causes import name_deadlock, name_spinning
+from rankstep.engines.vllm.stack_roles import read_stack
+from rankstep.recorder.recorder import BEAT_SECONDS, STALL_BEATS, STARTING
 
 _PLACES = {
     "forward": "a forward",
@@ -26,6 +28,7 @@ _PLACES = {
     "barrier": "the resume barrier",
     "rpc": "collective_rpc",
     "call": "a control call",
+    STARTING: "its start-up",
 }
 # Twice the longest stretch between two votes.
 _SPINNING_STEPS = 64
@@ -43,6 +46,9 @@ class _EngineFacts(TypedDict, total=False):
     asleep: bool
     separate_servers: bool | None
     failed_workers: list[int]
+    held_requests: int
+    awaits: str
+    awaits_seconds: float
 
 
 class _Position(NamedTuple):
@@ -59,18 +65,47 @@ def describe(record: Record) -> str:
 
 
 def judge(records: list[Record]) -> Finding:
+    if starting := [record.rank for record in records if record.now.place == STARTING]:
+        return Finding(State.SLOW, say_of(starting, "is starting", "are starting"))
+    finding = _judge_loops(records)
+    if not finding.state.is_hang:
+        return _judge_own_waits(records) or finding
+    ends_by_a_call = finding.hazard in ("one-by-one", "retried-pause")
+    has_idle_rank = any(record.now.place == "idle" for record in records)
+    if records[0].fact("separate_servers") and (ends_by_a_call or has_idle_rank):
+        return replace(finding, doubt="the other servers may yet be sent the same call")
+    return finding
+
+
+def _judge_own_waits(records: list[Record]) -> Finding | None:
+    waiting = [r for r in records if r.fact("awaits") and r.now.barren >= STALL_BEATS]
+    seconds = min((record.fact("awaits_seconds") or 0 for record in waiting), default=0)
+    if seconds < STALL_BEATS * BEAT_SECONDS:
+        return None
+    who = say_of((record.rank for record in waiting), "waits", "wait")
+    summary = f"{who} in rankstep, for {waiting[0].fact('awaits')}"
+    peers_rest = all(r.fact("awaits") or r.now.place == "idle" for r in records)
+    is_stalled = peers_rest and seconds >= STALLED_BEATS * BEAT_SECONDS
+    return Finding(State.STALLED if is_stalled else State.SLOW, summary, seconds=seconds)
+
+
+def _judge_loops(records: list[Record]) -> Finding:
     if stuck := [r for r in records if r.fact("failed_workers") and r.now.still >= CYCLE_BEATS]:
         summary = (
             f"worker {stuck[0].fact('failed_workers')[0]} of rank {stuck[0].rank} has raised, "
             f"and its engine waits for another worker in {describe(stuck[0])}"
         )
-        return Finding(State.DEADLOCKED, summary, "hidden-worker-error")
+        return Finding(State.DEADLOCKED, summary, "hidden-worker-error", raised=summary)
     still = min(record.now.still for record in records)
     if all(record.now.place == "idle" for record in records):
         if paused := [record.rank for record in records if record.fact("paused")]:
             return Finding(State.PAUSED, say_of(paused, "is paused", "are paused"))
         return Finding(State.IDLE, "no rank has work")
-    if all(_spins(record) for record in records):
+    # A rank that cannot be seen may be the one with work.
+    if len(records) == records[0].size and all(_spins(record) for record in records):
+        if held := [record.rank for record in records if record.fact("held_requests")]:
+            who = say_of(held, "has", "have")
+            return Finding(State.SLOW, f"{who} requests that wait for a KV transfer or a grammar")
         count = min(record.now.barren_steps for record in records)
         summary = f"all ranks have run {count} dummy batches, and none a real one"
         return Finding(State.SPINNING, summary, name_spinning(records))
@@ -142,10 +177,14 @@ def _is_in_control_call(record: Record) -> bool:
 
 def _as_recorded(names: tuple[str, ...]) -> list[str]:
     """A front end keeps no record, so the ranks' halves of its fix stand for it."""
+    # Only now, because `probe` has no time to load them.
+    from rankstep.engines.vllm.eras import CLIENT_MODULE
+    from rankstep.engines.vllm.fixes import FIXES
+
     fixes, found = {fix.name: fix for fix in FIXES}, []
     for fix in map(fixes.__getitem__, names):
         found += _as_recorded(fix.needs) if fix.module == CLIENT_MODULE else [fix.name]
     return list(dict.fromkeys(found))
 
 
-RULES = Rules(_EngineFacts, judge, describe, _hazard_after_death, _as_recorded)
+RULES = Rules(_EngineFacts, judge, describe, _hazard_after_death, _as_recorded, read_stack)

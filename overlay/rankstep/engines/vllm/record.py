@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import os
 import re
 import sys
 import uuid
@@ -14,13 +15,18 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rankstep.engines.vllm.fixes.end_on_hang import END_ON_HANG
+from rankstep.engines.vllm.fixes.scope import untested_feature
 from rankstep.engines.vllm.ledger import LEDGER
-from rankstep.engines.vllm.upstream import EngineCore, Payload
+from rankstep.engines.vllm.state import state_of
+from rankstep.engines.vllm.upstream import EngineCore, Payload, VllmConfig
 from rankstep.patching.fix import Method
 from rankstep.patching.ledger import say
-from rankstep.recorder.recorder import Recorder
+from rankstep.patching.variables import GROUP_VARIABLE
+from rankstep.recorder.recorder import IDLE, STALL_BEATS, STARTING, Recorder
 
-MODULES = ("vllm.v1.engine.core",)
+MODULE = "vllm.v1.engine.core"
+GROUP_KEY = "rankstep/group"
 _MESSAGES = {"ADD": "request", "ABORT": "abort", "START_DP_WAVE": "start wave"}
 _TRAFFIC = ("request", "abort")
 _CALLS = {
@@ -43,11 +49,19 @@ def install(module: ModuleType, folder: Path) -> None:
 
     @functools.wraps(init)
     def wrapper(self: EngineCore, *args: object, **kwargs: object) -> None:
-        init(self, *args, **kwargs)
         try:
-            Watcher(self, folder)
+            watcher = Watcher(self, next(iter(args), kwargs.get("vllm_config")), folder)
         except Exception as error:
             say(f"cannot record this engine, and goes on without: {error!r}")
+            watcher = None
+        try:
+            init(self, *args, **kwargs)
+        except BaseException:
+            if watcher:
+                watcher.end()
+            raise
+        if watcher:
+            watcher.watch_loop()
 
     vars(wrapper)["rankstep_records"] = True
     module.EngineCoreProc.__init__ = wrapper
@@ -56,12 +70,22 @@ def install(module: ModuleType, folder: Path) -> None:
 class Watcher:
     """The recorder's wrappers. They are on the instance, to cover subclasses and Ray's copies."""
 
-    def __init__(self, engine: EngineCore, folder: Path) -> None:
+    def __init__(self, engine: EngineCore, vllm_config: Any, folder: Path) -> None:
         self._engine = engine
         self._rpcs = self._pauses = 0
-        self.recorder = Recorder(folder, _identify(engine), LEDGER, self._read_facts)
+        identity = identify(vllm_config, STARTING)
+        # Without waves, each rank is a group of its own.
+        identity |= {} if hasattr(engine, "current_wave") else {"rank": 0, "size": 1}
+        self.recorder = Recorder(folder, identity, LEDGER, lambda _: {}, place=STARTING)
+        self._wrap({"_init_data_parallel": self._then_join})
+        watch_for_hangs(self.recorder)
+
+    def watch_loop(self) -> None:
+        recorder = self.recorder
+        recorder.place, recorder.read_facts = IDLE, self._read_facts
+        recorder.moves += 1
         wrappers: dict[str, Callable[[Method], Method]] = {
-            "_process_input_queue": functools.partial(self._in_loop, "idle"),
+            "_process_input_queue": functools.partial(self._in_loop, IDLE),
             "_process_engine_step": self._step,
             "execute_dummy_batch": functools.partial(self._in_loop, "dummy"),
             "_has_global_unfinished_reqs": self._vote,
@@ -74,9 +98,32 @@ class Watcher:
             "collective_rpc": self._rpc,
             "shutdown": self._shutdown,
         }
+        self._wrap(wrappers)
+
+    def end(self) -> None:
+        # Only its type: the message may quote a prompt.
+        error = sys.exc_info()[0]
+        failed = error is not None and issubclass(error, Exception)
+        self.recorder.end(error.__name__ if error and failed else "shut down")
+
+    def _wrap(self, wrappers: dict[str, Callable[[Method], Method]]) -> None:
         for name, wrap in wrappers.items():
-            if method := getattr(engine, name, None):
-                setattr(engine, name, functools.wraps(method)(wrap(method)))
+            if method := getattr(self._engine, name, None):
+                setattr(self._engine, name, functools.wraps(method)(wrap(method)))
+
+    def _then_join(self, init_data_parallel: Method) -> Method:
+        def wrapper(*args: object, **kwargs: object) -> None:
+            init_data_parallel(*args, **kwargs)
+            group = uuid.uuid4().hex[:12]
+            # Only ranks that step together have this store. Its first writer names the group.
+            if store := getattr(self._engine, "dp_store", None):
+                group = bytes(store.compare_set(GROUP_KEY, "", group)).decode()
+            self.recorder.join(group)
+            self.recorder.moves += 1
+            # The workers are started next.
+            os.environ[GROUP_VARIABLE] = group
+
+        return wrapper
 
     def _in_loop(self, place: str, method: Method) -> Method:
         recorder = self.recorder
@@ -178,16 +225,15 @@ class Watcher:
 
     def _shutdown(self, shutdown: Method) -> Method:
         def wrapper(*args: object, **kwargs: object) -> object:
-            # Only its type: the message may quote a prompt.
-            error = sys.exc_info()[0]
-            failed = error is not None and issubclass(error, Exception)
-            self.recorder.end(error.__name__ if error and failed else "shut down")
+            self.end()
             return shutdown(*args, **kwargs)
 
         return wrapper
 
     def _read_facts(self, stalled: bool) -> dict[str, object]:
         engine, parallel = self._engine, self._engine.vllm_config.parallel_config
+        sequencer, is_barren = state_of(engine).sequencer, self.recorder.useless_beats > STALL_BEATS
+        awaits, seconds = sequencer.longest_wait() if sequencer else ("", 0.0)
         return {
             "wave": getattr(engine, "current_wave", 0),
             "step": getattr(engine, "step_counter", 0),
@@ -202,17 +248,37 @@ class Watcher:
             "separate_servers": parallel.data_parallel_external_lb
             or parallel.data_parallel_hybrid_lb,
             "failed_workers": _failed_workers(engine) if stalled else [],
+            "held_requests": _count_held_requests(engine) if is_barren else 0,
+            "awaits": awaits,
+            "awaits_seconds": round(seconds, 1),
         }
 
 
-def _identify(engine: EngineCore) -> dict[str, object]:
-    group, rank, size = uuid.uuid4().hex[:12], 0, 1
-    # Only ranks that step together have this store. Its first writer names the group.
-    if store := getattr(engine, "dp_store", None):
-        group = bytes(store.compare_set("rankstep/group", "", group)).decode()
-        rank, size = engine.dp_rank, engine.dp_group.size()
-    version = getattr(sys.modules["vllm"], "__version__", "")
-    return {"engine": "vllm", "version": version, "group": group, "rank": rank, "size": size}
+def identify(vllm_config: VllmConfig, group: str) -> dict[str, object]:
+    parallel = vllm_config.parallel_config
+    size = parallel.data_parallel_size
+    return {
+        "engine": "vllm",
+        "version": getattr(sys.modules["vllm"], "__version__", ""),
+        "group": group,
+        "rank": parallel.data_parallel_rank % size,
+        "size": size,
+        "elastic": bool(untested_feature(vllm_config)),
+    }
+
+
+def watch_for_hangs(recorder: Recorder) -> None:
+    if LEDGER.is_wanted(END_ON_HANG.name):
+        # Only now, so that no other job loads the diagnosis.
+        from rankstep.diagnosis.hang_ender import HangEnder
+
+        HangEnder(recorder).start()
+
+
+def _count_held_requests(engine: EngineCore) -> int:
+    """Those that wait for a KV transfer or a grammar, while their rank runs dummy batches."""
+    requests = list(getattr(engine.scheduler, "requests", {}).values())
+    return sum(each.status.name.startswith(("WAITING_FOR", "FINISHED")) for each in requests)
 
 
 def _failed_workers(engine: EngineCore) -> list[int]:

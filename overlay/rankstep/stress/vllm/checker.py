@@ -56,6 +56,7 @@ class Checker:
         self._forwards: Counter[int] = Counter()
         self._updates: Counter[int] = Counter()
         self._last_time = 0.0
+        self._outcome = ""
 
     def feed(self, event: Event) -> None:
         if self.ending:
@@ -74,6 +75,8 @@ class Checker:
             case "plan":
                 self.last_plan = event["steps"]
                 self.plan = self.plan if self._violations else self.last_plan
+            case "named":
+                self._outcome = "named after {seconds} s: {verdict}".format(**event)
             case "violation":
                 self._violate(event["message"])
             case "cancel":
@@ -118,6 +121,7 @@ class Checker:
             left_out=fixes_left_out(self.begin.get("processes", ())),
             layout=str(Layout(**{k: v for k, v in self.begin.items() if k in _LAYOUT_KEYS})),
             control_calls=self._control_calls,
+            outcome=self._outcome,
             diagnosed=self.ending.get("diagnosis", {}).get("hazard"),
         )
 

@@ -23,7 +23,7 @@ from rankstep.stress.target import Target
 from rankstep.stress.values import MAX_SIZE, integer
 from rankstep.stress.vllm.controls import CONTROLS
 from rankstep.stress.vllm.differential.steps import parse_steps
-from rankstep.stress.vllm.layout import MAX_PP, MAX_RANKS, MAX_TP, TOPOLOGIES, WORKERS, cpu_offers
+from rankstep.stress.vllm.layout import BY_FLAG, MAX_PP, MAX_RANKS, MAX_TP, TOPOLOGIES, cpu_offers
 from rankstep.stress.vllm.plan import parse_plan, write_plan
 from rankstep.stress.vllm.real import command as real
 from rankstep.stress.vllm.scenarios import OFFERED, SCENARIOS, absent_hazards
@@ -239,9 +239,10 @@ def _chosen_scenarios(
 
 
 def _misfit(scenario: Scenario, arguments: argparse.Namespace) -> str | None:
-    topology, offers = arguments.topology, cpu_offers(real_worker=arguments.worker == "real")
-    for feature in WORKERS.intersection(scenario.lacks(offers)):
-        return f"needs {feature.value}; see --worker"
+    topology, is_real = arguments.topology, arguments.worker == "real"
+    offers = cpu_offers(real_worker=is_real, record=getattr(arguments, "record", False))
+    for feature in filter(BY_FLAG.__contains__, scenario.lacks(offers)):
+        return f"needs {feature.value}; see {BY_FLAG[feature]}"
     if topology and topology not in scenario.topologies:
         return f"does not run on --topology {topology}; use {', '.join(scenario.topologies)}"
     if scenario.era and (finding := outside_installed(scenario.era)):

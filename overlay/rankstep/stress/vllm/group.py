@@ -48,9 +48,9 @@ class Group:
         self.history = Writer(history_path)
         self.open_requests: dict[str, asyncio.Task[None]] = {}
         self._begun: set[str] = set()
-        self.versions = itertools.count(1)
+        self.versions, self.turns = itertools.count(1), itertools.count()
         # None over HTTP, where a scenario cannot look into the front end.
-        self.llm: Any = servers[0].llm if isinstance(servers[0], InProcessServer) else None
+        self.llm: Any = next((s.llm for s in servers if isinstance(s, InProcessServer)), None)
         self._processes = processes
         # Set to end the scenario after the cycle in hand.
         self.stopping = False

@@ -42,7 +42,12 @@ IN_PROCESS = [name for name, each in TOPOLOGIES.items() if Feature.FRONT_END in 
 
 # What each target offers. The CPU cluster adds what its topology and its worker do.
 CPU_CLUSTER = frozenset({Feature.GATES, Feature.TOKEN_REFERENCE, Feature.SLEEP, Feature.RESTARTS})
-WORKERS = frozenset({Feature.LIGHT_WORKER, Feature.MODEL_RUNNER})
+# With the flag that decides.
+BY_FLAG = {
+    Feature.LIGHT_WORKER: "--worker",
+    Feature.MODEL_RUNNER: "--worker",
+    Feature.RECORDS: "--record",
+}
 LAUNCHED = _ONE_SERVER | {Feature.RESTARTS}
 # What a launch adds where the nodes' agents are the parents of all its processes.
 GATED = (
@@ -53,8 +58,15 @@ GATED = (
 ATTACHED = _ONE_SERVER | _SEPARATE
 
 
-def cpu_offers(*, real_worker: bool) -> frozenset[Feature]:
-    return CPU_CLUSTER | {Feature.MODEL_RUNNER if real_worker else Feature.LIGHT_WORKER}
+# What some scenarios need vLLM's own worker to be started with.
+WEIGHT_TRANSFER, KV_CONNECTOR, FAULTY_START = "weight-transfer", "kv-connector", "faulty-start"
+# The KV connector fetches the prompts of this length.
+REMOTE_PROMPT_LENGTH = 77
+
+
+def cpu_offers(*, real_worker: bool, record: bool) -> frozenset[Feature]:
+    worker = Feature.MODEL_RUNNER if real_worker else Feature.LIGHT_WORKER
+    return CPU_CLUSTER | {worker, *[Feature.RECORDS] * record}
 
 
 @dataclass(frozen=True)
@@ -65,6 +77,7 @@ class Layout:
     dp: int = 2
     tp: int = 1
     pp: int = 1
+    variant: str = ""
 
     def __str__(self) -> str:
         sizes = [f"{name}={size}" for name, size in (("TP", self.tp), ("PP", self.pp)) if size > 1]

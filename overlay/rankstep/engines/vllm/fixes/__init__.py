@@ -3,6 +3,7 @@
 from rankstep.engines.vllm.fixes.agree import AGREE
 from rankstep.engines.vllm.fixes.announce import ANNOUNCE
 from rankstep.engines.vllm.fixes.device_idle import DEVICE_IDLE
+from rankstep.engines.vllm.fixes.end_on_hang import END_ON_HANG
 from rankstep.engines.vllm.fixes.fast_pause import FAST_PAUSE
 from rankstep.engines.vllm.fixes.fresh_replies import FRESH_REPLIES
 from rankstep.engines.vllm.fixes.hold import HOLD
@@ -36,4 +37,5 @@ FIXES = (
     REPORT_DEATH,
     FAST_PAUSE,
     NO_SLEEPS,
+    END_ON_HANG,
 )

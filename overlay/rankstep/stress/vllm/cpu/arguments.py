@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm import config
 from vllm.platforms.interface import Platform
 
 from rankstep.stress.options import Options
 from rankstep.stress.vllm.cpu import environment
-from rankstep.stress.vllm.layout import Layout
+from rankstep.stress.vllm.layout import KV_CONNECTOR, WEIGHT_TRANSFER, Layout
 
 _OF_REAL_WORKER = {"enable_sleep_mode": False, "block_size": 32, "kv_cache_memory_bytes": 2**26}
 
@@ -21,7 +22,24 @@ def engine_arguments(layout: Layout, options: Options) -> dict[str, Any]:
         "pipeline_parallel_size": layout.pp,
         "enable_expert_parallel": True,
         "async_scheduling": options.async_scheduling,
+        **_of_variant(layout.variant),
     }
+
+
+def _of_variant(variant: str) -> dict[str, Any]:
+    if variant == WEIGHT_TRANSFER:
+        transfer = config.WeightTransferConfig()
+        # Up to 0.20 the constructor takes only the names of vLLM's own engines.
+        transfer.backend = "gloo"
+        return {"weight_transfer_config": transfer}
+    if variant == KV_CONNECTOR:
+        connector = config.KVTransferConfig(
+            kv_connector="LateConnector",
+            kv_connector_module_path="rankstep.stress.vllm.cpu.runner.late_connector",
+            kv_role="kv_consumer",
+        )
+        return {"kv_transfer_config": connector}
+    return {}
 
 
 def worker_arguments() -> dict[str, Any]:

@@ -25,7 +25,7 @@ from rankstep.stress.processes.ports import unshared_port
 from rankstep.stress.vllm.controls import CONTROLS
 from rankstep.stress.vllm.cpu import environment, naps, probe
 from rankstep.stress.vllm.group import Group
-from rankstep.stress.vllm.layout import IN_PROCESS, Layout
+from rankstep.stress.vllm.layout import FAULTY_START, IN_PROCESS, Layout
 from rankstep.stress.vllm.scenarios import RUNNABLE
 from rankstep.stress.vllm.servers.in_process import InProcessServer
 from rankstep.stress.vllm.servers.server import Server
@@ -112,7 +112,12 @@ def _be_front_end(layout: Layout, options: Options, facts: dict[str, Any]) -> No
         await starting
         return list(servers)
 
-    if layout.topology in IN_PROCESS:
+    if layout.variant == FAULTY_START:
+        # That start never ends, so the scenario watches it from outside.
+        if not os.fork():
+            asyncio.run(in_process())
+        connecting = asyncio.sleep(0, list[Server]())
+    elif layout.topology in IN_PROCESS:
         connecting = in_process()
     else:
         from rankstep.stress.vllm.cpu.serve import start_servers
@@ -135,7 +140,8 @@ async def _run_orders(
         order = json.loads(line)
         scenario = RUNNABLE[order["scenario"]]
         await asyncio.gather(*(s.rpc("begin_scenario", order["history"]) for s in servers))
-        processes = processes or await probe.list_processes(_SCRATCH, layout)
+        if servers and not processes:
+            processes = await probe.list_processes(_SCRATCH, layout)
         group = Group(servers, layout, Path(order["history"]), processes, reference)
         with closing(group.history):
             group.history.record(

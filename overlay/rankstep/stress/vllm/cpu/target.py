@@ -41,7 +41,7 @@ class CpuTarget(Target):
     def __init__(self, options: Options, version: str) -> None:
         self.options, self.tested = options, f"vLLM {version}"
         self.evidence = _EVIDENCE.format(_REAL if options.real_worker else _LIGHT)
-        self.offers = cpu_offers(real_worker=options.real_worker)
+        self.offers = cpu_offers(real_worker=options.real_worker, record=options.record)
         self.known_to_fail = known_to_fail(options)
 
     def open(self, runner: ArmRunner) -> Session:

@@ -12,10 +12,10 @@ from rankstep.hazards import Era
 from rankstep.stress.options import Options
 from rankstep.stress.target import Feature
 from rankstep.stress.vllm.group import Group
-from rankstep.stress.vllm.layout import CPU_CLUSTER, TOPOLOGIES, WORKERS, Layout
+from rankstep.stress.vllm.layout import BY_FLAG, CPU_CLUSTER, TOPOLOGIES, Layout
 
 Cycle = Callable[[Group, random.Random], Awaitable[None]]
-_ON_CPU = CPU_CLUSTER | WORKERS
+_ON_CPU = CPU_CLUSTER.union(BY_FLAG)
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Scenario:
     # Its default topology, where that is not the first that fits.
     prefers: str | None = None
     least_tp: int = 1
+    variant: str = ""
     # The releases that promise what it checks.
     era: Era | None = None
     # Whether a run that names no scenario includes it, on a release that has its hazard.
@@ -56,7 +57,9 @@ class Scenario:
 
     def layout(self, options: Options) -> Layout:
         topology = options.topology or self.prefers or self.topologies[0]
-        return Layout(topology, options.dp, max(options.tp, self.least_tp), options.pp)
+        return Layout(
+            topology, options.dp, max(options.tp, self.least_tp), options.pp, self.variant
+        )
 
     def planned_cycles(self, options: Options) -> int | None:
         if self.kills_group:

@@ -34,6 +34,8 @@ class Meetings:
     def __init__(self, store: Store, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
         self._number = 0
+        # For the recorder: whom this rank waits for, while it does.
+        self.awaited = ""
 
     def attend(self, purpose: str, ticket: str, seconds: float) -> Waiting:
         """Wait for the peers. With a ticket they are sure to come, so a late one is no error."""
@@ -48,7 +50,9 @@ class Meetings:
                     if not ticket:
                         self._leave(purpose, seconds)
                     break
+                self.awaited = f"rank {', '.join(map(str, obstacle.absent[:8]))} to {purpose}"
                 yield
+                self.awaited = ""
         self._pass()
 
     def promise(self, purpose: str) -> None:

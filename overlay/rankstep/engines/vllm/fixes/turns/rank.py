@@ -25,7 +25,7 @@ class EngineRank:
         self.engine = engine
         self.peer_timeout = read_peer_timeout()
         self.holds = agreed(engine, HOLD.name)
-        store = Store(engine.dp_store, self.peer_timeout, on_silence)
+        self.store = store = Store(engine.dp_store, self.peer_timeout, on_silence)
         self.agenda = Agenda(store, engine.dp_rank, engine.dp_group.size())
         self.meetings = Meetings(store, engine.dp_rank, engine.dp_group.size())
         # Set by a pause that a resume must not overlap.

@@ -62,6 +62,14 @@ class Sequencer:
             self._nap()
         self._in_step, self._in_forward = True, self._rank.will_step
 
+    def longest_wait(self) -> tuple[str, float]:
+        """What this rank waits for by rankstep's rules, and since when. Any thread may ask."""
+        now, asked = time.monotonic(), self._rank.store.asking_since
+        if asked and now - asked > 1:
+            return "rank 0's store", now - asked
+        awaited = "a call that its peers were sent" if self._due else self._rank.meetings.awaited
+        return awaited, (now - self._waiting_since) * bool(awaited)
+
     def _advance(self) -> bool:
         """Do one thing. False if nothing more can be done before the next step."""
         rank, agenda = self._rank, self._agenda

@@ -10,6 +10,7 @@ import contextlib
 import json
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, TimeoutError
 from typing import Any, TypeVar
@@ -26,6 +27,7 @@ class Store:
 
     def __init__(self, tcp_store: TCPStore, timeout: float, on_silence: Callable[[], None]) -> None:
         self._tcp_store, self._timeout, self._on_silence = tcp_store, timeout, on_silence
+        self.asking_since: float | None = None
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="rankstep-store", daemon=True).start()
 
@@ -54,12 +56,15 @@ class Store:
         self._submit(count_and_delete)
 
     def _ask(self, job: Callable[[], bytes]) -> bytes:
-        answer = self._submit(job)
-        with contextlib.suppress(TimeoutError):
-            return answer.result(self._timeout)
-        self._on_silence()
-        # A peer may yet act on what this rank has sent, so it cannot go on without the answer.
-        return answer.result()
+        answer, self.asking_since = self._submit(job), time.monotonic()
+        try:
+            with contextlib.suppress(TimeoutError):
+                return answer.result(self._timeout)
+            self._on_silence()
+            # A peer may yet act on what this rank has sent, so it cannot go on without the answer.
+            return answer.result()
+        finally:
+            self.asking_since = None
 
     def _submit(self, job: Callable[[], _T]) -> Future[_T]:
         answer: Future[_T] = Future()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -13,10 +15,11 @@ from vllm.v1.worker import cpu_worker
 
 from rankstep.engines.vllm import worker_calls
 from rankstep.stress.vllm.cpu import probe
-from rankstep.stress.vllm.cpu.environment import FORWARD_MS_VARIABLE
+from rankstep.stress.vllm.cpu.environment import FORWARD_MS_VARIABLE, LAYOUT
 from rankstep.stress.vllm.cpu.runner import checkpoint
 from rankstep.stress.vllm.cpu.runner.kernels import install_kernels
-from rankstep.stress.vllm.hooks.runner import RunnerHooks
+from rankstep.stress.vllm.hooks.faults import FaultHooks
+from rankstep.stress.vllm.layout import FAULTY_START
 
 
 class _NoDevice:
@@ -44,21 +47,44 @@ class PlainTorchWorker(cpu_worker.CPUWorker):  # type: ignore[misc]
             super().init_device()
         # For async scheduling, which upstream does not offer on CPUs.
         vars(torch).update(Event=_NoDevice)
+        vars(torch.accelerator).update(synchronize=_NoDevice)
         vars(torch.cuda).update(stream=_NoDevice, current_stream=_NoDevice)
         self.model_runner.async_output_copy_stream = _NoDevice()
 
 
-class ReloadingWorker(RunnerHooks, PlainTorchWorker):
+class ReloadingWorker(FaultHooks, PlainTorchWorker):
     """That of the CPU cluster. An update loads a whole checkpoint through `reload_weights`."""
 
     # Also in the arm that has rankstep off.
     rankstep_forward_times = worker_calls.rankstep_forward_times
+
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        if getattr(vllm_config, "weight_transfer_config", None):
+            from rankstep.stress.vllm.cpu.runner import gloo_transfer
+
+            gloo_transfer.register()
+        super().__init__(vllm_config, *args, **kwargs)
 
     def init_device(self) -> None:
         super().init_device()
         self._forward_seconds = int(os.environ[FORWARD_MS_VARIABLE]) / 1000
         self.set_up_hooks(get_world_group().cpu_group)
         probe.introduce_worker(self._dp_rank)
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        if json.loads(Path(LAYOUT).read_text())["variant"] != FAULTY_START:
+            return
+        if dist.get_rank() < dist.get_world_size() - 1:
+            get_world_group().barrier()
+        Path(FAULTY_START).touch()
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        if (version := update_info.get("version")) is None:
+            super().update_weights(update_info)
+            return
+        with self._history.inside(self._dp_rank, "update", version=version):
+            super().update_weights(update_info)
 
     def _load(self, version: int) -> None:
         self._reload(checkpoint.make_weights(version, self.parallel_config.data_parallel_size))

@@ -1,0 +1,136 @@
+"""What a thread that makes no progress is doing, going by its stack."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rankstep.recorder import process
+
+COMPILES, LOADS, COMPUTES = "compiles", "loads", "computes"
+IN_COLLECTIVE, IN_RENDEZVOUS = "waits in a collective", "waits in a rendezvous"
+FOR_DEVICE, FOR_INPUT = "waits for its device", "waits for input"
+WORK = (COMPILES, LOADS, COMPUTES)
+WAITS = (IN_COLLECTIVE, IN_RENDEZVOUS, FOR_DEVICE)
+
+_COLLECTIVE = "all_?reduce|all_?gather|all_?to_?all|reduce_?scatter|broadcast|barrier"
+_POLLS = ("dequeue", "spin_until_readable", "wait_until_ready")
+# Each is searched in `FILE:FUNCTION` of every frame, or in the innermost frame's line of code.
+_SIGNS = (
+    (
+        COMPILES,
+        r"_dynamo/convert_frame|_inductor/(compile_fx|async_compile)|triton/compiler/|/jit/core"
+        r"|triton/runtime/autotuner|cpp_extension\.py",
+        None,
+    ),
+    (FOR_INPUT, f":({'|'.join(_POLLS)})$", None),
+    (
+        IN_RENDEZVOUS,
+        r":(init_process_group|new_group|create_tcp_store|ncclCommInitRank)$",
+        r"store\.(get|wait)\(|TCPStore\(|ProcessGroupGloo\(",
+    ),
+    (
+        IN_COLLECTIVE,
+        r"distributed_c10d\.py|:nccl[A-Z]",
+        rf"({_COLLECTIVE})\w*\(|(work|handle)\.wait\(",
+    ),
+    (FOR_DEVICE, None, r"\.(synchronize|item|tolist|cpu|replay)\(|_cuda_synchronize"),
+    (LOADS, r"/(model_loader|safetensors|huggingface_hub)/|importlib\._bootstrap", None),
+)
+_PASSES_CALLS_ON = re.compile(
+    rf"{_COLLECTIVE}|^(gather|dispatch\w*|combine\w*|nccl\w+|_?(prepare|finalize))$"
+)
+_LIBRARY = re.compile(
+    rf"/torch/|/rankstep/recorder/|^<|^{re.escape(sysconfig.get_path('stdlib'))}/(?!\w+-packages)"
+)
+_BUSY_SHARE = 0.1
+_LONGEST_SITE = 120
+
+
+class Frame(NamedTuple):
+    """One line of a stack. Stacks list the innermost first."""
+
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        file = "/".join(self.file.split("/")[-2:])
+        return f"{file}:{self.line} in {self.function}"[-_LONGEST_SITE:]
+
+
+def is_plumbing(file: str, function: str) -> bool:
+    """Whether a reader would rather be told who called it."""
+    return bool(_LIBRARY.search(file) or _PASSES_CALLS_ON.search(function))
+
+
+def is_poll(frame: Frame) -> bool:
+    return frame.function in _POLLS
+
+
+def site_of(stack: Sequence[Frame]) -> str:
+    return str(next((f for f in stack if not is_plumbing(f.file, f.function)), ""))
+
+
+def classify(stack: Sequence[Frame]) -> str:
+    """Empty if the stack does not tell."""
+    places = "\n".join(f"{frame.file}:{frame.function}" for frame in stack)
+    code = linecache.getline(stack[0].file, stack[0].line) if stack else ""
+    for activity, in_frames, in_code in _SIGNS:
+        if in_frames and re.search(in_frames, places, re.MULTILINE):
+            return activity
+        if in_code and re.search(in_code, code):
+            return activity
+    return ""
+
+
+def has_young_child(pid: int, thread: int, seconds: float) -> bool:
+    """A compiler that native code has started shows in no Python stack."""
+    with contextlib.suppress(OSError):
+        children = Path(f"/proc/{pid}/task/{thread}/children").read_text().split()
+        since = (time.clock_gettime(time.CLOCK_BOOTTIME) - seconds) * os.sysconf("SC_CLK_TCK")
+        return any(int((process.status_of(int(c)) or ("", "0"))[1]) > since for c in children)
+    return False
+
+
+class CpuMeter:
+    """Whether one thread has kept a core busy between two looks."""
+
+    def __init__(self, pid: int, thread: int) -> None:
+        self._thread = f"{pid}/task/{thread}"
+        self._last = self._read()
+
+    def is_busy(self) -> bool:
+        (then, used_then), self._last = self._last, self._read()
+        return self._last[1] - used_then > _BUSY_SHARE * (self._last[0] - then)
+
+    def _read(self) -> tuple[float, float]:
+        return time.monotonic(), process.cpu_seconds(self._thread)
+
+
+class Sampler:
+    """Looks, from any thread, at the thread that made it."""
+
+    def __init__(self) -> None:
+        self._thread, self._native = threading.get_ident(), threading.get_native_id()
+        self._meter = CpuMeter(os.getpid(), self._native)
+
+    def look(self, still_seconds: float) -> tuple[str, str]:
+        """What it is doing, and where."""
+        stack, frame = [], sys._current_frames().get(self._thread)
+        while frame:
+            stack.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+            frame = frame.f_back
+        activity, is_busy = classify(stack), self._meter.is_busy()
+        if activity != FOR_INPUT and has_young_child(os.getpid(), self._native, still_seconds):
+            activity = COMPILES
+        return activity or COMPUTES * is_busy, site_of(stack)

@@ -1,0 +1,77 @@
+"""A weight update as a training loop makes it: vLLM's own calls, and a trainer's process."""
+
+from __future__ import annotations
+
+import multiprocessing
+from pathlib import Path
+from typing import Any
+
+from rankstep.stress.processes.ports import unshared_port
+from rankstep.stress.vllm.group import Group
+
+
+class Transfer:
+    """One trainer, and the calls that make the workers take its weights."""
+
+    def __init__(self, group: Group) -> None:
+        # Only now, because these need the engine.
+        from vllm.distributed.weight_transfer import base
+
+        from rankstep.stress.vllm.cpu.runner import checkpoint, trainer
+
+        self._group, self._requests = group, base
+        self._shapes = {n: list(w.shape) for n, w in checkpoint.make_weights(0, group.dp).items()}
+        self.size = 1 + group.dp * group.layout.tp
+        # Up to 0.20 an update is one call.
+        self.has_stages = hasattr(group.llm, "start_weight_update")
+        names = list(self._shapes)
+        self.parts = [names[: len(names) // 2], names[len(names) // 2 :]]
+        self.parts = self.parts if self.has_stages else [names]
+        orders, self._orders = multiprocessing.Pipe(duplex=False)
+        self.trainer = multiprocessing.get_context("fork").Process(
+            target=trainer.train, args=(orders, group.dp), daemon=True
+        )
+        self.trainer.start()
+
+    def tell_trainer(self, *order: object) -> None:
+        self._orders.send(order)
+
+    async def join(
+        self, trainer_size: int | None = None, info: dict[str, Any] | None = None, **how: Any
+    ) -> bool:
+        """With a size of 0 the trainer does not come."""
+        port = unshared_port(Path("ports"))
+        if trainer_size != 0:
+            self.tell_trainer("join", port, trainer_size or self.size)
+        where = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1}
+        request = self._requests.WeightTransferInitRequest(
+            where | {"world_size": self.size} | (info or {})
+        )
+        return await self._call("init_weight_transfer_engine", request, **how)
+
+    async def start(self, **how: Any) -> bool:
+        return not self.has_stages or await self._call("start_weight_update", **how)
+
+    async def send(self, version: int, part: int, sent: int | None = None, **how: Any) -> bool:
+        """The trainer sends only the first `sent` tensors of those that the workers expect."""
+        names = self.parts[part]
+        self.tell_trainer("send", version, names[:sent])
+        info: dict[str, Any] = {"names": names, "shapes": [self._shapes[name] for name in names]}
+        info |= {"version": version} if names is self.parts[-1] else {}
+        request = self._requests.WeightTransferUpdateRequest(info)
+        return await self._call("update_weights", request, **how)
+
+    async def finish(self, **how: Any) -> bool:
+        return not self.has_stages or await self._call("finish_weight_update", **how)
+
+    async def update(self, **how: Any) -> bool:
+        version = next(self._group.versions)
+        if not await self.start(**how):
+            return False
+        for part in range(len(self.parts)):
+            if not await self.send(version, part, **how):
+                return False
+        return await self.finish(**how)
+
+    async def _call(self, name: str, *args: object, **how: Any) -> bool:
+        return await self._group.call(name, lambda _: getattr(self._group.llm, name)(*args), **how)
