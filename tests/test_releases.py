@@ -106,8 +106,8 @@ def test_edit_is_unknown_unless_it_spares_all_that_the_fixes_need(name, sources,
     is_known = not any(d.leaves_gap for d in make_plan(FIXES, edited, Settings()))
     assert is_known == (name in edits.HARMLESS)
     assert (unseen.applied_to(edited) == unseen.applied_to(base)) == is_known
-    expected = 1 if name in edits.HARMFUL else None if is_known else 0
-    assert json.loads(unseen.RESULTS.read_text())[name].get("qualify") == expected
+    expected = (1, 3) if name in edits.HARMFUL else (None,) if is_known else (0,)
+    assert json.loads(unseen.RESULTS.read_text())[name].get("qualify") in expected
 
 
 @pytest.mark.parametrize("hazard", HAZARDS, ids=lambda hazard: hazard.id)

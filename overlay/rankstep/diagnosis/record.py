@@ -116,6 +116,8 @@ class Record:
     workers: int = 1
     # Whether the group can change its size while it runs.
     elastic: bool = False
+    # By its own host's clock.
+    written: float = 0.0
     # The seconds since it was written, if some other record tells the time.
     silence: float = math.inf
 

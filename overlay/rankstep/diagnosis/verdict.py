@@ -114,14 +114,18 @@ def _judge_loss(records: list[Record], workers: list[Record]) -> Finding:
     waited = max((record.now.still for record in busy), default=0)
     failed = [record for record in by_life[Life.ENDED] if record.ended != "shut down"]
     silence = min((record.silence for record in by_life[Life.SILENT]), default=math.inf)
-    # An engine that ends takes its workers with it.
-    lasting = {record.rank for record in by_life[Life.LIVE]}
-    dead_workers = [w for w in workers if w.life is Life.DEAD and w.rank in lasting]
-    doubt = ""
-    if dead := by_life[Life.DEAD] or dead_workers:
+    # An engine that ends takes its workers with it, so only one that went before it is a cause.
+    ends = {record.rank: record.written for record in failed}
+    ends |= {record.rank: math.inf for record in by_life[Life.LIVE]}
+    lost = [w for w in workers if w.life is Life.DEAD and w.written < ends.get(w.rank, 0)]
+    raised, doubt = _first_error(workers), ""
+    if dead := by_life[Life.DEAD] or sorted(lost, key=lambda w: w.written)[: not raised]:
         summary = say_of_workers(dead, "has died")
     elif failed:
-        summary = f"rank {failed[0].rank} has ended with {failed[0].ended}"
+        first = min(failed, key=lambda record: record.written)
+        summary = f"rank {first.rank} has ended with {first.ended}"
+    elif lost:
+        summary = say_of_workers(lost, "has died")
     elif waited >= PATIENT_BEATS and silence >= PATIENT_BEATS * BEAT_SECONDS:
         gone = by_life[Life.ENDED] + by_life[Life.SILENT] or workers
         summary = say_of_workers(gone, "is gone or frozen") + ", and a peer waits"
@@ -131,20 +135,23 @@ def _judge_loss(records: list[Record], workers: list[Record]) -> Finding:
         return Finding(State.SLOW if waited else State.UNCLEAR, summary)
     else:
         return Finding(State.ENDED, say_of_workers(by_life[Life.ENDED] or records, "has shut down"))
-    raised = _first_error(workers)
     hazard = rules_for(records[0].engine).hazard_after_death(records)
     summary += f"; before that, {raised}" * bool(raised)
     return Finding(State.DEAD, summary, hazard, doubt=doubt, raised=raised)
 
 
 def _first_error(records: list[Record]) -> str:
-    """Of those that a worker did not recover from. One in a collective is mostly a consequence."""
+    """Of those that a worker did not recover from. One in a collective is only a consequence."""
     errors = [
-        (bool(error.get("in_collective")), describe_error(worker, error))
+        (
+            worker.record.written - (worker.record.beat - error["beat"]) * BEAT_SECONDS,
+            describe_error(worker, error),
+        )
         for worker in (Worker(record, None) for record in records)
         for error in worker.recent_errors(0)
+        if not error.get("in_collective")
     ]
-    return min(errors, key=lambda error: error[0])[1] if errors else ""
+    return min(errors)[1] if errors else ""
 
 
 def _remedy(finding: Finding, records: list[Record]) -> str:

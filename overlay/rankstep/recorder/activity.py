@@ -47,10 +47,11 @@ _SIGNS = (
     (LOADS, r"/(model_loader|safetensors|huggingface_hub)/|importlib\._bootstrap", None),
 )
 _PASSES_CALLS_ON = re.compile(
-    rf"{_COLLECTIVE}|^(gather|dispatch\w*|combine\w*|nccl\w+|_?(prepare|finalize))$"
+    rf"{_COLLECTIVE}|^<(list|dict|gen)|^(gather|dispatch\w*|combine\w*|nccl\w+|_?(prepare|finalize))$"
 )
 _LIBRARY = re.compile(
-    rf"/torch/|/rankstep/recorder/|^<|^{re.escape(sysconfig.get_path('stdlib'))}/(?!\w+-packages)"
+    r"/torch/|/typing_extensions|/rankstep/recorder/|^<"
+    rf"|^{re.escape(sysconfig.get_path('stdlib'))}/(?!\w+-packages)"
 )
 _BUSY_SHARE = 0.1
 _LONGEST_SITE = 120

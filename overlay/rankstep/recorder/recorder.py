@@ -155,6 +155,7 @@ class Recorder:
             "mode": self._ledger.mode and self._ledger.mode.value,
             "fixes": [name for name in list(self._ledger.entries) if self._ledger.is_active(name)],
             "beat": self.beat,
+            "written": time.time(),
             "now": view,
             "stall": self._stall,
             "events": list(self.events.copy()),

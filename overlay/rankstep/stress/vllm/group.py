@@ -174,6 +174,9 @@ class Group:
     def processes(self, role: str, rank: int | None = None) -> list[Process]:
         return [p for p in self._processes if (p["role"], p.get("rank")) == (role, rank)]
 
+    def runs(self, fix: str) -> bool:
+        return any(fix in process.get("in_force", ()) for process in self._processes)
+
     def signal(self, process: Process, number: int) -> None:
         send_signal(process["pid"], number)
 

@@ -139,7 +139,7 @@ DIAGNOSED = (
     ),
     _scenario("stuck", "a worker stops in a step", _in_step("stall", "{} never came", "_stall")),
     _scenario("raise", "a worker raises in a step", _in_step("raise", "{} raised MemoryError")),
-    _scenario("kill", "a worker is killed in a step", _in_step("kill", "has ")),
+    _scenario("kill", "a worker is killed in a step", _in_step("kill", "{} has died")),
     _scenario("update", "an update raises on one worker before its collective", _update_raises),
     _scenario("no-trainer", "the trainer never joins", _trainer_never_joins, WEIGHT_TRANSFER),
     _scenario("same-place", "two workers join as one member", _same_place_twice, WEIGHT_TRANSFER),

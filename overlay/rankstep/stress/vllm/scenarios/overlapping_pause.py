@@ -58,10 +58,9 @@ async def _two_pauses(group: Group, rng: random.Random) -> None:
 
 
 async def _pause_and_resume(group: Group, rng: random.Random) -> None:
-    # Stock's refusal is no fault. The barrier that only some ranks enter is.
-    await _pause_then(
-        group, rng.randrange(group.dp), lambda: group.resume(may_fail_with="still in flight")
-    )
+    # Stock's refusal is no fault, but a resume that takes its turn has no cause for one.
+    how = {} if group.runs("take-turns") else {"may_fail_with": "still in flight"}
+    await _pause_then(group, rng.randrange(group.dp), lambda: group.resume(**how))
 
 
 OVERLAPPING_PAUSE = Scenario(
