@@ -37,6 +37,8 @@ MEASURES = {
     "polled-throughput": Measure("Throughput while polled", "tokens/s"),
     "polled-rpc": Measure("Polled RPC"),
     "polled-dummies": Measure("Dummy batches over live requests", "count"),
+    "recording": Measure("Recording a collective", "µs"),
+    "recording-share": Measure("A worker's recording, of its steps", "%"),
     "warm-up": Measure("Autotuner warm-up"),
     "collectives": Measure("Host collectives", "calls"),
     "messages": Measure("rankstep's messages", "sent"),

@@ -27,8 +27,7 @@ def print_figures(figures: Sequence[Figure], closing_lines: Sequence[str]) -> No
             title,
             figure.arm,
             str(figure.samples),
-            f"{figure.median:.1f}",
-            f"{figure.p99:.1f}",
+            *(f"{value:.{2 if value < 10 else 1}f}" for value in (figure.median, figure.p99)),
             *("" if number is None else f"{number:g}" for number in numbers),
             _against_stock(figure),
         )

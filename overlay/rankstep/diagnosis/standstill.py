@@ -67,7 +67,7 @@ class _Standstill:
         engines = [actor for actor in self.actors if actor.record.worker is None]
         spoken_for = {engine.record.rank for engine in engines}
         lines = describe_all(w for w in self.workers if w.record.rank not in spoken_for)
-        lines += [f"the engine of {line}" for line in describe_all(engines)]
+        lines += [f"{line} (in the engine)" for line in describe_all(engines)]
         return lines[:_MOST_LINES]
 
     def judge(self) -> Finding:

@@ -19,6 +19,7 @@ from rankstep.diagnosis.standstill import look_inside
 from rankstep.diagnosis.workers import Worker, describe_error, say_of_workers
 from rankstep.hazards import hazards_of
 from rankstep.patching.settings import Mode
+from rankstep.recorder import process
 from rankstep.recorder.recorder import BEAT_SECONDS, IDLE, STALL_BEATS, STARTING
 
 _FIXING_MODES = [mode.value for mode in Mode if mode.applies_fixes]
@@ -94,9 +95,15 @@ def _judge(ranks: list[Record], workers: list[Record]) -> Finding:
 def _judge_living(ranks: list[Record], workers: list[Record]) -> Finding:
     records = ranks or workers
     if silent := [w for w in workers if w.life is Life.SILENT and w.now.still < STALL_BEATS]:
-        outer = _judge_views(ranks, [])
-        slow = Finding(State.SLOW, say_of_workers(silent, "is not writing"))
-        return replace(outer, doubt=slow.summary) if outer.state.is_hang else slow
+        summary, seconds = say_of_workers(silent, "is not writing"), silent[0].silence
+        if (outer := rules_for(records[0].engine).judge(ranks)).state.is_hang:
+            return replace(outer, doubt=summary)
+        is_stalled = _GONE_SECONDS <= seconds < math.inf
+        return (
+            Finding(State.STALLED, summary, seconds=seconds)
+            if is_stalled
+            else Finding(State.SLOW, summary)
+        )
     finding = _judge_views(ranks, workers)
     unheard = set(range(records[0].size)) - {record.rank for record in records}
     # A rank that cannot be seen may be the slow one.
@@ -114,6 +121,9 @@ def _judge_loss(records: list[Record], workers: list[Record]) -> Finding:
     waited = max((record.now.still for record in busy), default=0)
     failed = [record for record in by_life[Life.ENDED] if record.ended != "shut down"]
     silence = min((record.silence for record in by_life[Life.SILENT]), default=math.inf)
+    # A process of this machine that is silent is known to be there.
+    is_here = any(record.machine == process.machine() for record in by_life[Life.SILENT])
+    patience = _GONE_SECONDS if is_here else PATIENT_BEATS * BEAT_SECONDS
     # An engine that ends takes its workers with it, so only one that went before it is a cause.
     ends = {record.rank: record.written for record in failed}
     ends |= {record.rank: math.inf for record in by_life[Life.LIVE]}
@@ -126,10 +136,10 @@ def _judge_loss(records: list[Record], workers: list[Record]) -> Finding:
         summary = f"rank {first.rank} has ended with {first.ended}"
     elif lost:
         summary = say_of_workers(lost, "has died")
-    elif waited >= PATIENT_BEATS and silence >= PATIENT_BEATS * BEAT_SECONDS:
+    elif waited >= PATIENT_BEATS and silence >= patience:
         gone = by_life[Life.ENDED] + by_life[Life.SILENT] or workers
         summary = say_of_workers(gone, "is gone or frozen") + ", and a peer waits"
-        doubt = "native code may be holding the GIL" * (silence < _GONE_SECONDS)
+        doubt = "native code may be holding the GIL" * (is_here or silence < _GONE_SECONDS)
     elif silent := by_life[Life.SILENT]:
         summary = f"{say_of_workers(silent, 'is not writing')}: stopped, or gone"
         return Finding(State.SLOW if waited else State.UNCLEAR, summary)
@@ -137,7 +147,9 @@ def _judge_loss(records: list[Record], workers: list[Record]) -> Finding:
         return Finding(State.ENDED, say_of_workers(by_life[Life.ENDED] or records, "has shut down"))
     hazard = rules_for(records[0].engine).hazard_after_death(records)
     summary += f"; before that, {raised}" * bool(raised)
-    return Finding(State.DEAD, summary, hazard, doubt=doubt, raised=raised)
+    return Finding(
+        State.DEAD, summary, hazard, doubt=doubt, seconds=waited * BEAT_SECONDS, raised=raised
+    )
 
 
 def _first_error(records: list[Record]) -> str:

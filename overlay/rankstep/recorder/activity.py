@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
 import os
 import re
@@ -69,6 +70,7 @@ class Frame(NamedTuple):
         return f"{file}:{self.line} in {self.function}"[-_LONGEST_SITE:]
 
 
+@functools.lru_cache(maxsize=4096)
 def is_plumbing(file: str, function: str) -> bool:
     """Whether a reader would rather be told who called it."""
     return bool(_LIBRARY.search(file) or _PASSES_CALLS_ON.search(function))

@@ -7,11 +7,11 @@ host has launched, and nothing of what the device has finished.
 from __future__ import annotations
 
 import functools
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
+from sys import _getframe
 from threading import get_ident
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, TypedDict
 
 from rankstep.patching.fix import Method
@@ -92,6 +92,13 @@ def _kind(op: str, dtype: object, code: CodeType, place: int) -> str:
     return f"{op}|{str(dtype or '').removeprefix('torch.')}|{site}"
 
 
+def _find_site(frame: FrameType) -> tuple[CodeType, int, int]:
+    depth = 1
+    while is_plumbing(frame.f_code.co_filename, frame.f_code.co_name) and frame.f_back:
+        frame, depth = frame.f_back, depth + 1
+    return frame.f_code, frame.f_lasti, depth
+
+
 class CollectiveLog:
     """The groups of one worker, and the wrappers that fill their logs."""
 
@@ -103,25 +110,32 @@ class CollectiveLog:
         self._spans: dict[int, GroupLog] = {}
         # Holds what is being captured into a graph, which launches nothing.
         self._captures: list[dict[GroupLog, list[_Entry]]] = []
-        self._plumbing: dict[int, tuple[bool, CodeType]] = {}
 
     def logged(self, method: Method, op: str, describe: Describe, *, span: bool = False) -> Method:
         """A `span` may hold collectives of other groups, which then count as well."""
         inside = self._spans if span else self._inside
         recorder, is_tracing, captures = self._recorder, self._is_tracing, self._captures
-        plumbing, learn = self._plumbing, self._learn
+        # How far up the stack each known call site has been, and the last one was.
+        depths: dict[int, int] = {}
+        depth = 1
 
         @functools.wraps(method)
         def collective(*args: Any, **kwargs: Any) -> Any:
+            nonlocal depth
             if is_tracing() or (thread := get_ident()) in inside:
                 return method(*args, **kwargs)
             try:
                 group, size, dtype = describe(args, kwargs)
-                frame = sys._getframe(1)
-                while (plumbing.get(id(code := frame.f_code)) or learn(code))[0] and frame.f_back:
-                    frame = frame.f_back
-                entry = group.entered + 1, op, size, dtype, code, frame.f_lasti
-                # Or this frame would keep its callers' tensors alive.
+                try:
+                    frame = _getframe(depth)
+                except ValueError:
+                    frame = _getframe()
+                # Walking up the stack would be half of the cost. Hashing code is slow too.
+                if depths.get(id(code := frame.f_code) + (place := frame.f_lasti)) != depth:
+                    code, place, depth = _find_site(_getframe(1))
+                    depths[id(code) + place] = depth
+                entry = group.entered + 1, op, size, dtype, code, place
+                # Or this frame would keep itself alive.
                 del frame
             except Exception:
                 # Bad arguments are for the method itself to refuse.
@@ -142,11 +156,6 @@ class CollectiveLog:
                 group.left += launches
 
         return collective
-
-    def _learn(self, code: CodeType) -> tuple[bool, CodeType]:
-        # By id, since hashing code is slow. It is kept, so that the id stays its own.
-        known = self._plumbing[id(code)] = is_plumbing(code.co_filename, code.co_name), code
-        return known
 
     def begin_capture(self) -> None:
         self._captures[:] = [{}]

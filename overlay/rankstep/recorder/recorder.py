@@ -81,6 +81,10 @@ class Recorder:
     def has_ended(self) -> bool:
         return bool(self._ended)
 
+    def cpu_seconds(self) -> float:
+        """Of the thread that writes."""
+        return time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident or 0))
+
     def join(self, group: str) -> None:
         self.identity = self.identity | {"group": group}
         self._woken.set()

@@ -57,7 +57,7 @@ def hook_torch(log: CollectiveLog, torch: Any, groups: ProcessGroups) -> None:
     # Not in `distributed_c10d`, whose functions torch recognises by identity.
     for name, (group_at, tensor_at) in _FUNCTIONS.items():
         if function := getattr(torch.distributed, name, None):
-            describe = _describer(groups.log_of, group_at, tensor_at)
+            describe = describer(groups.log_of, group_at, tensor_at)
             setattr(torch.distributed, name, log.logged(function, name, describe))
     graph = torch.cuda.CUDAGraph
     captured: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -66,7 +66,7 @@ def hook_torch(log: CollectiveLog, torch: Any, groups: ProcessGroups) -> None:
     graph.replay = _first(graph.replay, lambda g: log.replay(captured.get(g, {})))
 
 
-def _describer(log_of: Callable[[Any], GroupLog], group_at: int, tensor_at: int | None) -> Describe:
+def describer(log_of: Callable[[Any], GroupLog], group_at: int, tensor_at: int | None) -> Describe:
     def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[GroupLog, int, object]:
         group = log_of(args[group_at] if len(args) > group_at else kwargs.get("group"))
         if tensor_at is None or not args:

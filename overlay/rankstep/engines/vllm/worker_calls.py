@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 import socket
 import sys
 import time
@@ -17,8 +18,10 @@ from typing import Any
 
 from rankstep import __version__
 from rankstep.engines.vllm.ledger import LEDGER
+from rankstep.engines.vllm.recording_cost import measure_cost
 from rankstep.engines.vllm.state import WorkerState
 from rankstep.engines.vllm.upstream import WorkerBase
+from rankstep.engines.vllm.worker_record import WATCHERS
 from rankstep.patching.fix import Method
 
 MODULE = "vllm.v1.worker.worker_base"
@@ -106,6 +109,12 @@ def rankstep_forward_times(worker: WorkerBase) -> dict[str, object]:
     return {"now": time.time(), "ends": [moment for moment, _ in log], "dummy_ends": dummies}
 
 
+def rankstep_recording_cost(worker: WorkerBase) -> dict[str, float]:
+    """Empty for a worker that keeps no record."""
+    watcher = WATCHERS.get(os.getpid())
+    return measure_cost(watcher, sys.modules["torch"]) if watcher else {}
+
+
 def _logged(forward: Method, ends: deque[tuple[float, bool]]) -> Method:
     def wrapper(*args: object, **kwargs: object) -> object:
         result = forward(*args, **kwargs)
@@ -134,6 +143,7 @@ def install(module: ModuleType) -> None:
         rankstep_all_reduce,
         rankstep_take_hooks,
         rankstep_forward_times,
+        rankstep_recording_cost,
     ):
         if hasattr(module, "WorkerBase"):
             setattr(module.WorkerBase, method.__name__, method)

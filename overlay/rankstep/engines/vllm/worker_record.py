@@ -38,8 +38,8 @@ _POLLS = ("next_kv_transfer_poll_time", "poll_kv_transfers")
 # Those that the wrapper does not leave to `__getattr__`. Ray runs a function through the last.
 _OWN_METHODS = ("init_device", "initialize_from_config", "execute_model", "execute_method")
 _ATTRIBUTE = "_rankstep"
-# Torch is hooked once, so only a process's first worker is recorded.
-_watched_processes: set[int] = set()
+# By process id. Torch is hooked once, so only a process's first worker is recorded.
+WATCHERS: dict[int, WorkerWatcher | None] = {}
 
 
 def install(module: ModuleType, folder: Path) -> None:
@@ -50,14 +50,15 @@ def install(module: ModuleType, folder: Path) -> None:
 
     @functools.wraps(init_worker)
     def init(self: Any, all_kwargs: Any, *args: object, **kwargs: object) -> object:
-        if os.getpid() not in _watched_processes:
-            _watched_processes.add(os.getpid())
+        if os.getpid() not in WATCHERS:
+            WATCHERS[os.getpid()] = None
             try:
-                vars(self)[_ATTRIBUTE] = WorkerWatcher(self, all_kwargs[self.rpc_rank], folder)
+                watcher = WorkerWatcher(self, all_kwargs[self.rpc_rank], folder)
+                vars(self)[_ATTRIBUTE] = WATCHERS[os.getpid()] = watcher
             except Exception as error:
                 say(f"cannot record this worker, and goes on without: {error!r}")
-        watcher = vars(self).get(_ATTRIBUTE)
-        call = watcher.in_phase(init_worker, STARTING, "init_worker") if watcher else init_worker
+        own = vars(self).get(_ATTRIBUTE)
+        call = own.in_phase(init_worker, STARTING, "init_worker") if own else init_worker
         return call(self, all_kwargs, *args, **kwargs)
 
     @functools.wraps(get_attribute)

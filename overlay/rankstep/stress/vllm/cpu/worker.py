@@ -38,6 +38,7 @@ class HarnessWorker(EffectHooks, worker_base.WorkerBase):  # type: ignore[misc]
 
     # Also in the arm that has rankstep off.
     rankstep_forward_times = worker_calls.rankstep_forward_times
+    rankstep_recording_cost = worker_calls.rankstep_recording_cost
 
     def init_device(self) -> None:
         parallel = self.parallel_config

@@ -59,10 +59,17 @@ class _Stopwatch:
         self._spans, self._forward_ends, self._dummy_ends = [], [], []
 
     async def _steady_traffic(self, group: Group) -> None:
+        before, *_ = await group.servers[0].rpc("rankstep_recording_cost")
         start = time.monotonic()
         requests = _submit(group, _STEADY_REQUESTS, _STEADY_TOKENS)
         await group.drain()
         seconds = time.monotonic() - start
+        after, *_ = await group.servers[0].rpc("rankstep_recording_cost")
+        if after:
+            logging = (after["collectives"] - before["collectives"]) * after["microseconds"] / 1e6
+            share = (logging + after["writer_seconds"] - before["writer_seconds"]) / seconds
+            group.history.record("sample", name="recording", value=after["microseconds"])
+            group.history.record("sample", name="recording-share", value=100 * share)
         self._forward_seconds = seconds / _STEADY_TOKENS
         group.history.record("sample", name="throughput", value=requests * _STEADY_TOKENS / seconds)
 

@@ -57,6 +57,7 @@ class ReloadingWorker(FaultHooks, PlainTorchWorker):
 
     # Also in the arm that has rankstep off.
     rankstep_forward_times = worker_calls.rankstep_forward_times
+    rankstep_recording_cost = worker_calls.rankstep_recording_cost
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         if getattr(vllm_config, "weight_transfer_config", None):
