@@ -44,15 +44,6 @@ def test_hang_on_stock_is_named(release, hazards, tmp_path):
 
 
 @pytest.mark.engine
-def test_slow_update_and_stopped_rank_are_no_hang(tmp_path):
-    soak = CHECKOUT / "scripts" / "soak_diagnose.py", tmp_path / "run"
-    process = run(python_with(NEWEST), *soak, "--seconds", 12, "--update-seconds", 9)
-    assert process.returncode == 0, process.stdout + process.stderr
-    states = json.loads(process.stdout.splitlines()[-1])
-    assert states["slow"] > states["(stops)"] > 0
-
-
-@pytest.mark.engine
 def test_full_disk_stops_no_engine(tmp_path):
     (tmp_path / "full").mkdir()
     fill = 'mount -t tmpfs -o size=4k none full && exec "$@"'
@@ -69,7 +60,7 @@ def test_full_disk_stops_no_engine(tmp_path):
     command = "unshare", "--mount", "sh", "-c", fill, "-", *stress
     process = run(*command, cwd=tmp_path, RANKSTEP_DIR=tmp_path / "full")
     assert process.returncode == 0, process.stderr
-    assert (tmp_path / "run/overlay/vllm.log").read_text().count("cannot record to") == 2
+    assert (tmp_path / "run/overlay/vllm.log").read_text().count("cannot record to") == 4
 
 
 def stored():

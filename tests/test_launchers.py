@@ -23,7 +23,7 @@ def summary_of(process, folder):
 
 
 def assert_both_ranks_ran_the_overlay(folder):
-    records = [read_record(path) for path in (folder / "run/overlay/records").iterdir()]
+    records = [read_record(path) for path in (folder / "run/overlay/records").glob("*.rank")]
     assert sorted(record["rank"] for record in records) == [0, 1]
     assert all("take-turns" in r["fixes"] and r["now"]["facts"]["rpcs"] > 10 for r in records)
 

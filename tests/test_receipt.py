@@ -20,7 +20,7 @@ WHEN = "2027-01-31T09:30:00Z"
 
 @pytest.fixture
 def fork(tmp_path, monkeypatch):
-    [edit] = edits.HARMLESS_BUT_UNKNOWN.values()
+    edit = edits.HARMLESS_BUT_UNKNOWN["loop-can-be-left-early"]
     package = edits.edited_copy(BASE, edit, tmp_path / "site")
     (package / "__init__.py").touch()
     monkeypatch.syspath_prepend(package.parent)

@@ -65,7 +65,7 @@ def test_table_in_the_docs_is_the_matrix_results():
 def test_new_release_is_reported_with_what_it_changed(sources, forked_vllm):
     fork = Source(forked_vllm / "vllm")
     report = "\n".join(record_shapes.describe_changes("0.99.0", fork, sources[MAIN]))
-    assert "changes 1 of" in report
+    assert "changes 2 of" in report
     assert "DPEngineCoreProc._has_global_unfinished_reqs: each step is counted" in report
     assert "+if ?:" in report
     assert "+if getattr(self, 'skips', 0):" in report

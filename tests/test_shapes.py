@@ -7,7 +7,7 @@ from rankstep.patching.settings import Mode, Settings
 from rankstep.patching.shapes import Source
 from support import MAIN, NEWEST, OLDEST, edited_vllm, vllm_folder
 
-OPT_IN = {"fast-pause", "no-sleeps"}
+OPT_IN = {"end-on-hang", "fast-pause", "no-sleeps"}
 PLAIN = "class A:\n    def f(self, x=1):\n        return x + 1\n"
 
 

@@ -45,6 +45,7 @@ class PlainTorchWorker(cpu_worker.CPUWorker):  # type: ignore[misc]
         # 0.18 refuses to start without these, which only make it faster.
         with mock.patch.dict(os.environ, LD_PRELOAD="libtcmalloc libiomp"):
             super().init_device()
+        self.device = torch.device("cpu")
         # For async scheduling, which upstream does not offer on CPUs.
         vars(torch).update(Event=_NoDevice)
         vars(torch.accelerator).update(synchronize=_NoDevice)
