@@ -1,12 +1,14 @@
 #!/usr/bin/env python3
-"""What rankstep's wrappers add to a step and to `choose_one`, and how fast `diagnose` reads.
+"""What rankstep's wrappers add to a step and to `choose_one`, and how fast records are read.
 
 The wrappers are the real ones. What they wrap does nothing, so that only their own cost shows.
 """
 
 from __future__ import annotations
 
+import itertools
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -30,6 +32,7 @@ from rankstep.recorder.record_file import SUFFIX, RecordWriter, read_record
 _CALLS = 200_000
 _RANKS = 1024
 _STORED = Path(__file__).resolve().parent.parent / "tests/data/records-format-1"
+_STORED_WORKERS = _STORED.with_name("workers-format-1")
 
 
 class Engine:
@@ -96,6 +99,28 @@ def diagnose_seconds(folder: Path) -> float:
     return round(time.monotonic() - start, 2)
 
 
+def probe_seconds(folder: Path, ranks: int, tp: int) -> float:
+    """The whole command, on records like a real hang's: the last worker is absent from all."""
+    stored = [read_record(path) for path in sorted(_STORED_WORKERS.iterdir())]
+    waiting, _, engine, _, absent, _ = stored
+    writers = []
+    for rank, worker in itertools.product(range(ranks), (None, *range(tp))):
+        is_last = (rank, worker) == (ranks - 1, tp - 1)
+        record = engine if worker is None else absent if is_last else waiting
+        text = json.dumps(record).replace('"members": "0-3"', f'"members": "0-{ranks * tp - 1}"')
+        record = json.loads(text) | {"rank": rank, "size": ranks, "worker": worker, "workers": tp}
+        writers.append((RecordWriter(folder / f"vllm-a-{rank}-{worker}{SUFFIX}"), record))
+    times = []
+    for _run in range(9):
+        for writer, record in writers:
+            writer.write(record)
+        start = time.monotonic()
+        command = [sys.executable, "-m", "rankstep", "probe", str(folder)]
+        assert subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode == 1
+        times.append(time.monotonic() - start)
+    return round(statistics.median(times), 2)
+
+
 def main() -> None:
     sys.modules.setdefault("vllm", type(sys)("vllm"))
     with tempfile.TemporaryDirectory() as scratch:
@@ -113,6 +138,8 @@ def main() -> None:
             "us a step, with that and fast-pause": added_microseconds(Engine().step, both.step),
             "us a choose_one": added_microseconds(Engine().choose, wrapped(TUNER_VOTE).choose),
             f"s to diagnose {_RANKS} ranks": diagnose_seconds(Path(scratch, "many")),
+            "s to probe 64 ranks": probe_seconds(Path(scratch, "64"), 64, 1),
+            "s to probe 64 ranks of 4 workers": probe_seconds(Path(scratch, "256"), 64, 4),
         }
         for watcher in watchers:
             watcher.recorder.end("measured")

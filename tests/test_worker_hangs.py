@@ -108,6 +108,7 @@ LAUNCHED = [worker(n, log("ep", *TWO, done=True), doing=activity.FOR_DEVICE) for
         (worker(3, BEHIND, place="starting"), "slow", "(start-up)"),
         (worker(3, BEHIND, doing=activity.COMPILES), "slow", "rank 3 compiles"),
         (worker(3, BEHIND, doing=activity.COMPUTES), "slow", "rank 3 computes"),
+        (worker(3, BEHIND, doing=activity.SPINS), "stalled", "rank 3 never came (spins"),
         (worker(3, BEHIND, still=0), "slow", "ranks 0-2 wait"),
         (worker(3, BEHIND, still=0, life=Life.SILENT), "slow", "rank 3 is not writing"),
         (worker(3, BEHIND, still=0, life=Life.DEAD), "dead", "rank 3 has died"),

@@ -24,7 +24,7 @@ from rankstep.diagnosis.verdict import Verdict
 from rankstep.errors import UsageError
 from rankstep.install_hints import install_command
 from rankstep.recorder import activity, process
-from rankstep.recorder.activity import COMPILES, COMPUTES, FOR_INPUT, CpuMeter, Frame
+from rankstep.recorder.activity import COMPILES, FOR_INPUT, CpuMeter, Frame
 from rankstep.recorder.recorder import BEAT_SECONDS, IDLE, STALL_BEATS
 
 _MOST_SECONDS = 13.5
@@ -104,7 +104,8 @@ class LiveStacks:
         return []
 
     def _follow(self, pid: int, thread: dict[str, Any], now: float) -> bool:
-        frames = thread["frames"]
+        # Newer versions of py-spy put the class before a method's name.
+        frames = [each | {"name": each["name"].rpartition(".")[2]} for each in thread["frames"]]
         stack = [Frame(each["filename"], each["line"], each["name"]) for each in frames]
         roles = {name: rules_for(name).read_stack(stack) for name in registry.ENGINES}
         engine, role = next(((name, role) for name, role in roles.items() if role), ("", None))
@@ -122,11 +123,11 @@ class LiveStacks:
             number = _read_number(frames, *role.numbered_by)
             known = _Process(pid, engine, role, number, CpuMeter(pid, pid), now, stack, signature)
             self._processes[pid] = known
-        if known.signature != signature:
+        if has_moved := known.signature != signature:
             known.since = now
         if doing != FOR_INPUT and activity.has_young_child(pid, pid, _MOST_SECONDS):
             doing = COMPILES
-        known.doing = doing or COMPUTES * known.meter.is_busy()
+        known.doing = doing or known.meter.tell(has_moved)
         known.role, known.stack, known.signature = role, stack, signature
         return True
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from rankstep.recorder import process
 
-COMPILES, LOADS, COMPUTES = "compiles", "loads", "computes"
+COMPILES, LOADS, COMPUTES, SPINS = "compiles", "loads", "computes", "spins"
 IN_COLLECTIVE, IN_RENDEZVOUS = "waits in a collective", "waits in a rendezvous"
 FOR_DEVICE, FOR_INPUT = "waits for its device", "waits for input"
 WORK = (COMPILES, LOADS, COMPUTES)
@@ -30,7 +30,7 @@ _SIGNS = (
     (
         COMPILES,
         r"_dynamo/convert_frame|_inductor/(compile_fx|async_compile)|triton/compiler/|/jit/core"
-        r"|triton/runtime/autotuner|cpp_extension\.py",
+        r"|triton/runtime/autotuner|cpp_extension\.py|base_dsl/compiler",
         None,
     ),
     (FOR_INPUT, f":({'|'.join(_POLLS)})$", None),
@@ -55,6 +55,7 @@ _LIBRARY = re.compile(
     rf"|^{re.escape(sysconfig.get_path('stdlib'))}/(?!\w+-packages)"
 )
 _BUSY_SHARE = 0.1
+_GPU_FILES = ("/dev/nvidia", "/dev/kfd")
 _LONGEST_SITE = 120
 
 
@@ -105,16 +106,28 @@ def has_young_child(pid: int, thread: int, seconds: float) -> bool:
     return False
 
 
+def _has_opened_gpu(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        files = (os.path.realpath(path) for path in Path(f"/proc/{pid}/fd").iterdir())
+        return any(file.startswith(_GPU_FILES) for file in files)
+    return False
+
+
 class CpuMeter:
-    """Whether one thread has kept a core busy between two looks."""
+    """What one thread's use of the CPU says, where its stack says nothing."""
 
     def __init__(self, pid: int, thread: int) -> None:
-        self._thread = f"{pid}/task/{thread}"
-        self._last = self._read()
+        self._pid, self._thread = pid, f"{pid}/task/{thread}"
+        self._last, self._has_gpu = self._read(), False
 
-    def is_busy(self) -> bool:
+    def tell(self, has_moved: bool) -> str:
+        """Of the time since the last call."""
         (then, used_then), self._last = self._last, self._read()
-        return self._last[1] - used_then > _BUSY_SHARE * (self._last[0] - then)
+        if self._last[1] - used_then <= _BUSY_SHARE * (self._last[0] - then):
+            return ""
+        self._has_gpu = self._has_gpu or (not has_moved and _has_opened_gpu(self._pid))
+        # A launch spins for as long as the device's queue is full.
+        return SPINS if self._has_gpu and not has_moved else COMPUTES
 
     def _read(self) -> tuple[float, float]:
         return time.monotonic(), process.cpu_seconds(self._thread)
@@ -125,7 +138,7 @@ class Sampler:
 
     def __init__(self) -> None:
         self._thread, self._native = threading.get_ident(), threading.get_native_id()
-        self._meter = CpuMeter(os.getpid(), self._native)
+        self._meter, self._last = CpuMeter(os.getpid(), self._native), list[Frame]()
 
     def look(self, still_seconds: float) -> tuple[str, str]:
         """What it is doing, and where."""
@@ -133,7 +146,8 @@ class Sampler:
         while frame:
             stack.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
             frame = frame.f_back
-        activity, is_busy = classify(stack), self._meter.is_busy()
+        activity, by_cpu = classify(stack), self._meter.tell(stack != self._last)
+        self._last = stack
         if activity != FOR_INPUT and has_young_child(os.getpid(), self._native, still_seconds):
             activity = COMPILES
-        return activity or COMPUTES * is_busy, site_of(stack)
+        return activity or by_cpu, site_of(stack)

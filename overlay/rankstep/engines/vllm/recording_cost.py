@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import timeit
 from types import SimpleNamespace
 from typing import Any, cast
@@ -11,7 +12,7 @@ from rankstep.recorder.recorder import Recorder
 from rankstep.recorder.torch_hooks import ProcessGroups, describer
 from rankstep.recorder.worker import WorkerRecorder
 
-_CALLS = 2000
+_CALLS, _REPEATS = 200, 50
 # As many as lie between a layer and its all-reduce on a GPU.
 _FRAMES_BETWEEN = 4
 
@@ -41,6 +42,7 @@ def _time_logging(torch: Any) -> float:
         def all_reduce(depth: int) -> object:
             return all_reduce(depth - 1) if depth > 1 else collective(tensor, None, group)
 
-        return min(timeit.repeat(lambda: all_reduce(_FRAMES_BETWEEN), number=_CALLS)) / _CALLS
+        timer = timeit.Timer(lambda: all_reduce(_FRAMES_BETWEEN), timer=time.thread_time)
+        return min(timer.repeat(_REPEATS, _CALLS)) / _CALLS
 
     return 1e6 * (seconds(log.logged(nothing, "all_reduce", describe)) - seconds(nothing))

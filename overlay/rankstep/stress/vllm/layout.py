@@ -59,7 +59,10 @@ ATTACHED = _ONE_SERVER | _SEPARATE
 
 
 # What some scenarios need vLLM's own worker to be started with.
-WEIGHT_TRANSFER, KV_CONNECTOR, FAULTY_START = "weight-transfer", "kv-connector", "faulty-start"
+WEIGHT_TRANSFER, KV_CONNECTOR = "weight-transfer", "kv-connector"
+FAULTY_STARTS = SKIPPED_BARRIER, WRONG_ADDRESS = "skipped-barrier", "wrong-address"
+# The file that a worker makes when such a start has gone wrong.
+START_FAULT = "start-fault"
 # The KV connector fetches the prompts of this length.
 REMOTE_PROMPT_LENGTH = 77
 

@@ -25,7 +25,7 @@ from rankstep.stress.processes.ports import unshared_port
 from rankstep.stress.vllm.controls import CONTROLS
 from rankstep.stress.vllm.cpu import environment, naps, probe
 from rankstep.stress.vllm.group import Group
-from rankstep.stress.vllm.layout import FAULTY_START, IN_PROCESS, Layout
+from rankstep.stress.vllm.layout import FAULTY_STARTS, IN_PROCESS, Layout
 from rankstep.stress.vllm.scenarios import RUNNABLE
 from rankstep.stress.vllm.servers.in_process import InProcessServer
 from rankstep.stress.vllm.servers.server import Server
@@ -112,7 +112,7 @@ def _be_front_end(layout: Layout, options: Options, facts: dict[str, Any]) -> No
         await starting
         return list(servers)
 
-    if layout.variant == FAULTY_START:
+    if layout.variant in FAULTY_STARTS:
         # That start never ends, so the scenario watches it from outside.
         if not os.fork():
             asyncio.run(in_process())

@@ -16,7 +16,7 @@ from rankstep.errors import UsageError
 from rankstep.patching.settings import read_record_folder
 from rankstep.stress.target import Feature
 from rankstep.stress.vllm.group import Group
-from rankstep.stress.vllm.layout import FAULTY_START, WEIGHT_TRANSFER
+from rankstep.stress.vllm.layout import SKIPPED_BARRIER, START_FAULT, WEIGHT_TRANSFER, WRONG_ADDRESS
 from rankstep.stress.vllm.scenarios.scenario import Scenario
 from rankstep.stress.vllm.transfer import Transfer
 
@@ -86,13 +86,16 @@ async def _trainer_stops_sending(group: Group) -> list[str]:
     return ["collective 3 (broadcast", f"a group of {transfer.size}", "in update_weights"]
 
 
-async def _start_skips_barrier(group: Group) -> list[str]:
-    deadline = time.monotonic() + _START_SECONDS
-    while not Path(FAULTY_START).exists() and time.monotonic() < deadline:
-        group.history.record("waiting")
-        await asyncio.sleep(0.2)
-    Path(FAULTY_START).unlink()
-    return ["barrier", "in load_model", "never came", _victim(group)[1]]
+def _at_start(*words: str) -> Fault:
+    async def wait(group: Group) -> list[str]:
+        deadline = time.monotonic() + _START_SECONDS
+        while not Path(START_FAULT).exists() and time.monotonic() < deadline:
+            group.history.record("waiting")
+            await asyncio.sleep(0.2)
+        Path(START_FAULT).unlink()
+        return [word.format(_victim(group)[1]) for word in words]
+
+    return wait
 
 
 def _cycle(fault: Fault) -> Callable[[Group, random.Random], Awaitable[None]]:
@@ -144,5 +147,16 @@ DIAGNOSED = (
     _scenario("no-trainer", "the trainer never joins", _trainer_never_joins, WEIGHT_TRANSFER),
     _scenario("same-place", "two workers join as one member", _same_place_twice, WEIGHT_TRANSFER),
     _scenario("half-sent", "the trainer stops sending", _trainer_stops_sending, WEIGHT_TRANSFER),
-    _scenario("start", "a worker skips a barrier as it loads", _start_skips_barrier, FAULTY_START),
+    _scenario(
+        "start",
+        "a worker skips a barrier as it loads",
+        _at_start("barrier", "in load_model", "never came", "{}"),
+        SKIPPED_BARRIER,
+    ),
+    _scenario(
+        "address",
+        "a worker starts with the wrong rendezvous",
+        _at_start("in a rendezvous", "in init_device"),
+        WRONG_ADDRESS,
+    ),
 )

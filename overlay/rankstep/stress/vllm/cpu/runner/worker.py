@@ -14,12 +14,13 @@ from vllm.distributed import get_world_group
 from vllm.v1.worker import cpu_worker
 
 from rankstep.engines.vllm import worker_calls
+from rankstep.stress.processes.ports import unshared_port
 from rankstep.stress.vllm.cpu import probe
 from rankstep.stress.vllm.cpu.environment import FORWARD_MS_VARIABLE, LAYOUT
 from rankstep.stress.vllm.cpu.runner import checkpoint
 from rankstep.stress.vllm.cpu.runner.kernels import install_kernels
 from rankstep.stress.vllm.hooks.faults import FaultHooks
-from rankstep.stress.vllm.layout import FAULTY_START
+from rankstep.stress.vllm.layout import SKIPPED_BARRIER, START_FAULT, WRONG_ADDRESS
 
 
 class _NoDevice:
@@ -68,6 +69,11 @@ class ReloadingWorker(FaultHooks, PlainTorchWorker):
         super().__init__(vllm_config, *args, **kwargs)
 
     def init_device(self) -> None:
+        self._variant = json.loads(Path(LAYOUT).read_text())["variant"]
+        if self._variant == WRONG_ADDRESS and self._strikes_last():
+            port, size = unshared_port(Path("ports")), self.parallel_config.world_size_across_dp
+            nowhere = f"tcp://127.0.0.1:{port}"
+            dist.init_process_group("gloo", nowhere, rank=size - 1, world_size=size)
         super().init_device()
         self._forward_seconds = int(os.environ[FORWARD_MS_VARIABLE]) / 1000
         self.set_up_hooks(get_world_group().cpu_group)
@@ -75,11 +81,15 @@ class ReloadingWorker(FaultHooks, PlainTorchWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        if json.loads(Path(LAYOUT).read_text())["variant"] != FAULTY_START:
-            return
-        if dist.get_rank() < dist.get_world_size() - 1:
+        if self._variant == SKIPPED_BARRIER and not self._strikes_last():
             get_world_group().barrier()
-        Path(FAULTY_START).touch()
+
+    def _strikes_last(self) -> bool:
+        parallel = self.parallel_config
+        later = parallel.data_parallel_size - 1 - parallel.data_parallel_rank
+        if is_last := not later and self.rank == parallel.world_size - 1:
+            Path(START_FAULT).touch()
+        return is_last
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         if (version := update_info.get("version")) is None:
