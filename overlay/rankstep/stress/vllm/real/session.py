@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rankstep.diagnosis.folder import RecordFolder
-from rankstep.diagnosis.record import name_ranks
+from rankstep.diagnosis.record import State, name_ranks
 from rankstep.diagnosis.summary import group_as_data
 from rankstep.errors import UsageError
 from rankstep.stress.history import FORMAT, Event, Writer
@@ -177,6 +177,8 @@ class ServerSession(Session):
             began = time.monotonic()
             with contextlib.suppress(UsageError):
                 hang = self.complete(asyncio.to_thread(records.diagnose)).hang
+                # How long a real model may stall is for --timeout to say.
+                hang = None if hang and hang.finding.state is State.STALLED else hang
             silence.tick(min(time.monotonic() - began, 2))
         if (cause := self.cause_of_death()) and not checker.begin["kills"]:
             return {"kind": "died", "error": cause}
