@@ -24,8 +24,8 @@ from rankstep.diagnosis.verdict import Verdict
 from rankstep.errors import UsageError
 from rankstep.install_hints import install_command
 from rankstep.recorder import activity, process
-from rankstep.recorder.activity import COMPILES, FOR_INPUT, CpuMeter, Frame
-from rankstep.recorder.recorder import BEAT_SECONDS, IDLE, STALL_BEATS
+from rankstep.recorder.activity import COMPILES, CpuMeter, Frame
+from rankstep.recorder.recorder import BEAT_SECONDS, IDLE, STALL_BEATS, STARTING
 
 _MOST_SECONDS = 13.5
 _DUMP_SECONDS = 5
@@ -125,7 +125,7 @@ class LiveStacks:
             self._processes[pid] = known
         if has_moved := known.signature != signature:
             known.since = now
-        if doing != FOR_INPUT and activity.has_young_child(pid, pid, _MOST_SECONDS):
+        if not doing and role.place != STARTING and activity.has_young_child(pid, pid, _MOST_SECONDS):
             doing = COMPILES
         known.doing = doing or known.meter.tell(has_moved)
         known.role, known.stack, known.signature = role, stack, signature

@@ -41,8 +41,9 @@ def look_inside(outer: Finding, ranks: list[Record], records: list[Record]) -> F
         return inner if inner.is_proof or not outer.is_proof else replace(inner, state=outer.state)
     busy = [worker.record for worker in standstill.workers if not (worker.is_idle or worker.waits)]
     doubt = outer.doubt or f"{name_workers(busy)} may only be slow" * bool(busy)
-    waits = [*outer.waits, *standstill.lines(), *filter(None, [inner.raised])]
-    return replace(outer, waits=waits, doubt=doubt, seconds=inner.seconds)
+    raised = inner.raised * bool(outer.raised)
+    summary, waits = "; ".join(filter(None, (raised, outer.summary))), standstill.lines()
+    return replace(outer, summary=summary, waits=[*outer.waits, *waits], doubt=doubt, seconds=inner.seconds, raised=raised)
 
 
 class _Standstill:
@@ -78,7 +79,7 @@ class _Standstill:
         lines, seconds = self.lines(), self.beats * BEAT_SECONDS
         raised = describe_error(raiser, error) if raiser else ""
         if state is State.SLOW:
-            return Finding(state, "; ".join(lines[:4]), waits=lines[4:], seconds=seconds)
+            return Finding(state, "; ".join(lines[:4]), waits=lines[4:], seconds=seconds, raised=raised)
         culprits = [raiser] if raiser else self._culprits(first)
         parts = [raised, str(first) if first else "; ".join(lines[:4]), self._double_claim()]
         if culprits and not raiser:
@@ -162,6 +163,9 @@ def _cannot_come(
     # The workers of one rank all get the same calls.
     if any(worker.record.rank == absent.record.rank for worker in present):
         return True
+    # So do those of all ranks while they start.
+    if all(w.view.place == STARTING and w.view.steps < absent.view.steps for w in present):
+        return bool(present)
     engine = absent.engine
     if engine and engine.now.doing == IN_COLLECTIVE and engine.now.still >= PATIENT_BEATS:
         return True

@@ -140,14 +140,14 @@ class Sampler:
         self._thread, self._native = threading.get_ident(), threading.get_native_id()
         self._meter, self._last = CpuMeter(os.getpid(), self._native), list[Frame]()
 
-    def look(self, still_seconds: float) -> tuple[str, str]:
-        """What it is doing, and where."""
+    def look(self, child_seconds: float) -> tuple[str, str]:
+        """What it is doing, and where. A child that is younger than given is a compiler."""
         stack, frame = [], sys._current_frames().get(self._thread)
         while frame:
             stack.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
             frame = frame.f_back
         activity, by_cpu = classify(stack), self._meter.tell(stack != self._last)
         self._last = stack
-        if activity != FOR_INPUT and has_young_child(os.getpid(), self._native, still_seconds):
+        if not activity and has_young_child(os.getpid(), self._native, child_seconds):
             activity = COMPILES
         return activity or by_cpu, site_of(stack)

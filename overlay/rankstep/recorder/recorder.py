@@ -130,7 +130,9 @@ class Recorder:
             self._last_useful_step = self.steps
         # One beat early, so that the first look which counts knows the recent use of the CPU.
         if self.still_beats >= STALL_BEATS - 1:
-            self._activity = self._sampler.look((self.still_beats + 1) * BEAT_SECONDS)
+            # The children of a process that starts are its workers.
+            seconds = (self.still_beats + 1) * BEAT_SECONDS * (self.place != STARTING)
+            self._activity = self._sampler.look(seconds)
         if self.still_beats == STALL_BEATS and self.place != IDLE:
             self._stacks = _dump_stacks()
         elif self._stall and self._stall["steps"] != self.steps:
