@@ -18,7 +18,7 @@ from rankstep.stress.vllm.scenarios import SCENARIOS
 from releases import last_of_each_minor
 
 _ARMS = {"overlay": ["--all"], "stock": [hazard.id for hazard in HAZARDS]}
-_OF_RUNNER = [name for name, each in SCENARIOS.items() if Feature.MODEL_RUNNER in each.needs]
+_OF_RUNNER = [h.id for h in HAZARDS if Feature.MODEL_RUNNER in SCENARIOS[h.id].needs]
 
 
 def run_arm(python: str, arm: str, only: str | None, out: Path) -> dict[str, str]:

@@ -21,6 +21,7 @@ class Change(str, Enum):
     OLD_WAVE_JOINED = "the handling of a late request of vLLM 0.19"
     DUMMY_PADDED = "the padded dummy batch of vLLM 0.20"
     PAUSE_BY_VOTE = "the two-phase pause of vLLM 0.21"
+    UPDATE_STAGED = "the weight update in three calls of vLLM 0.21"
     TOKENS_COUNTED = "the count of tokens in flight of vLLM 0.22"
     WAVES_CONFIRMED = "the coordinator of vLLM 0.29"
     PAUSE_SYNCS = "the wait for the device of vLLM 0.29"

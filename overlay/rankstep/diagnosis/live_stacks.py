@@ -125,7 +125,11 @@ class LiveStacks:
             self._processes[pid] = known
         if has_moved := known.signature != signature:
             known.since = now
-        if not doing and role.place != STARTING and activity.has_young_child(pid, pid, _MOST_SECONDS):
+        if (
+            not doing
+            and role.place != STARTING
+            and activity.has_young_child(pid, pid, _MOST_SECONDS)
+        ):
             doing = COMPILES
         known.doing = doing or known.meter.tell(has_moved)
         known.role, known.stack, known.signature = role, stack, signature

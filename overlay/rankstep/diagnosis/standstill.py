@@ -41,9 +41,16 @@ def look_inside(outer: Finding, ranks: list[Record], records: list[Record]) -> F
         return inner if inner.is_proof or not outer.is_proof else replace(inner, state=outer.state)
     busy = [worker.record for worker in standstill.workers if not (worker.is_idle or worker.waits)]
     doubt = outer.doubt or f"{name_workers(busy)} may only be slow" * bool(busy)
-    raised = inner.raised * bool(outer.raised)
+    raised = inner.raised * bool(outer.raised or not outer.hazard)
     summary, waits = "; ".join(filter(None, (raised, outer.summary))), standstill.lines()
-    return replace(outer, summary=summary, waits=[*outer.waits, *waits], doubt=doubt, seconds=inner.seconds, raised=raised)
+    return replace(
+        outer,
+        summary=summary,
+        waits=[*outer.waits, *waits],
+        doubt=doubt,
+        seconds=inner.seconds,
+        raised=raised,
+    )
 
 
 class _Standstill:
@@ -79,7 +86,9 @@ class _Standstill:
         lines, seconds = self.lines(), self.beats * BEAT_SECONDS
         raised = describe_error(raiser, error) if raiser else ""
         if state is State.SLOW:
-            return Finding(state, "; ".join(lines[:4]), waits=lines[4:], seconds=seconds, raised=raised)
+            return Finding(
+                state, "; ".join(lines[:4]), waits=lines[4:], seconds=seconds, raised=raised
+            )
         culprits = [raiser] if raiser else self._culprits(first)
         parts = [raised, str(first) if first else "; ".join(lines[:4]), self._double_claim()]
         if culprits and not raiser:

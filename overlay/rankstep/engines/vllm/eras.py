@@ -32,6 +32,7 @@ SIGNS: dict[Enum, tuple[str, str, bool]] = {
     Change.OLD_WAVE_JOINED: (f"{DP_ENGINE}.add_request", "engines_running = True", True),
     Change.DUMMY_PADDED: (f"{RUNNER}._dummy_run", "sm.fill_(-1)", True),
     Change.PAUSE_BY_VOTE: (f"{DP_ENGINE}._handle_client_request", "ignore_start_dp_wave", True),
+    Change.UPDATE_STAGED: ("v1/worker/gpu_worker.py:Worker.update_weights", "_active", True),
     Change.TOKENS_COUNTED: (
         "v1/core/sched/scheduler.py:Scheduler.reset_prefix_cache",
         "discard_latest_async_tokens",

@@ -189,10 +189,45 @@ HAZARDS = (
         fixes=("report-death",),
         advice="The dead rank's log says why it died.",
     ),
+    Hazard(
+        id="failed-update",
+        symptom="after an update has raised on one rank, all calls hang, while /health says 200",
+        cause="the other ranks wait in its collective, and nothing tells their blocked engines",
+        releases="vLLM 0.17-0.36",
+        era=Era(),
+        fixes=("share-failures", "name-failures", "fail-requests"),
+        upstream=("https://github.com/huggingface/trl/issues/6796",),
+    ),
+    Hazard(
+        id="lost-step-error",
+        symptom="the group hangs after a worker has raised in a step",
+        cause="only one of a rank's workers replies to a step, so another's error is only logged",
+        releases="vLLM 0.17-0.36",
+        era=Era(),
+        fixes=("share-failures", "fail-requests"),
+        upstream=(f"{_VLLM}/issues/23985",),
+    ),
+    Hazard(
+        id="orphaned-node",
+        symptom="a headless node keeps its GPUs after the head node has died",
+        cause="an idle engine only waits for input, and does not notice that none can come",
+        releases="vLLM 0.17-0.36",
+        era=Era(),
+        fixes=("share-failures",),
+        upstream=(f"{_VLLM}/issues/32136",),
+    ),
+    Hazard(
+        id="forward-during-update",
+        symptom="tokens come from half-updated weights, if the group was not paused for the update",
+        cause="the loop steps between start_weight_update and finish_weight_update",
+        releases="vLLM 0.21-0.36",
+        era=Era(since=Change.UPDATE_STAGED),
+        fixes=("whole-updates",),
+    ),
 )
 
 # Named beside every verdict, so that a clean one is not read as covering them.
 NOT_COVERED = (
-    "vLLM: unpaused-rpc and rpc-order under external or hybrid load balancing",
+    "vLLM: unpaused-rpc, rpc-order and forward-during-update under external or hybrid balancing",
     "vLLM: elastic EP; fault tolerance; the Rust front end",
 )

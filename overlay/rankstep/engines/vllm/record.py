@@ -17,6 +17,7 @@ from typing import Any
 
 from rankstep.engines.vllm.fixes.end_on_hang import END_ON_HANG
 from rankstep.engines.vllm.fixes.scope import untested_feature
+from rankstep.engines.vllm.fixes.turns.messages import name_of_rpc
 from rankstep.engines.vllm.ledger import LEDGER
 from rankstep.engines.vllm.state import state_of
 from rankstep.engines.vllm.upstream import EngineCore, Payload, VllmConfig
@@ -99,6 +100,7 @@ class Watcher:
             "shutdown": self._shutdown,
         }
         self._wrap(wrappers)
+        state_of(self._engine).on_exit = functools.partial(recorder.end, "the group's failure")
 
     def end(self) -> None:
         # Only its type: the message may quote a prompt.
@@ -180,7 +182,7 @@ class Watcher:
 
         def wrapper(method: object, *args: object, **kwargs: object) -> object:
             self._rpcs += 1
-            self.recorder.detail = method[:80] if isinstance(method, str) else "a function"
+            self.recorder.detail = name_of_rpc(method)
             try:
                 return within(method, *args, **kwargs)
             finally:
@@ -233,6 +235,7 @@ class Watcher:
     def _read_facts(self, stalled: bool) -> dict[str, object]:
         engine, parallel = self._engine, self._engine.vllm_config.parallel_config
         sequencer, is_barren = state_of(engine).sequencer, self.recorder.useless_beats > STALL_BEATS
+        lookout = state_of(engine).lookout
         awaits, seconds = sequencer.longest_wait() if sequencer else ("", 0.0)
         return {
             "wave": getattr(engine, "current_wave", 0),
@@ -249,6 +252,7 @@ class Watcher:
             or parallel.data_parallel_hybrid_lb,
             "failed_workers": _failed_workers(engine) if stalled else [],
             "held_requests": _count_held_requests(engine) if is_barren else 0,
+            "trouble": lookout.trouble.summary if lookout and lookout.trouble else "",
             "awaits": awaits,
             "awaits_seconds": round(seconds, 1),
         }

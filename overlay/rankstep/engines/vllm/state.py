@@ -11,8 +11,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import asyncio
+    from collections.abc import Callable
     from enum import Enum
 
+    from rankstep.engines.vllm.fixes.failures.lookout import Lookout
+    from rankstep.engines.vllm.fixes.failures.news import News
     from rankstep.engines.vllm.fixes.fast_pause import EarlyVote
     from rankstep.engines.vllm.fixes.roll_call import RollCall
     from rankstep.engines.vllm.fixes.turns.sequencer import Sequencer
@@ -33,6 +36,8 @@ class EngineState:
     # Those that are in force, because all ranks have offered them.
     agreed: frozenset[str] = frozenset()
     checked_front_ends: set[int] = field(default_factory=set)
+    # Those of them that run the same fixes, and so expect news of failures.
+    listening_front_ends: set[int] = field(default_factory=set)
     # The wave and step at which it last waited for the device.
     device_idle_at: tuple[int, int] = (0, 0)
     # Only while it handles a pause of a group that is paused already.
@@ -41,6 +46,12 @@ class EngineState:
     kept_start: tuple[Enum, Payload] | None = None
     sequencer: Sequencer | None = None
     early_vote: EarlyVote | None = None
+    lookout: Lookout | None = None
+    # The ticket of the RPC that is running, and the error of the last one.
+    ticket: str = ""
+    rpc_error: str = ""
+    # For a rank that ends without upstream's shutdown.
+    on_exit: Callable[[], None] = lambda: None
 
 
 @dataclass(slots=True)
@@ -48,6 +59,7 @@ class ClientState:
     """What the fixes keep for one front end. Nothing in it may keep the client alive."""
 
     roll: RollCall
+    news: News
     # One for each drain that waits for the engines to be idle.
     drains: set[asyncio.Event] = field(default_factory=set)
 

@@ -28,6 +28,9 @@ class ParallelConfig(Protocol):
     data_parallel_size: int
     data_parallel_external_lb: bool
     data_parallel_hybrid_lb: bool
+    data_parallel_master_ip: str
+    world_size: int
+    world_size_across_dp: int
 
 
 class ModelConfig(Protocol):
@@ -45,6 +48,8 @@ class VllmConfig(Protocol):
 
 class TCPStore(Protocol):
     """Torch's store of the data-parallel group, which rank 0's process holds."""
+
+    port: int
 
     def add(self, key: str, amount: int) -> int: ...
     def append(self, key: str, value: str) -> None: ...
@@ -130,9 +135,11 @@ class EngineCore(Protocol):
     reject_new_requests: bool  # From 0.33.
     _checkpoint_state: CheckpointState  # From 0.34.
     collective_rpc: Method
+    run_busy_loop: Method
     _handle_client_request: Method
     _rankstep: EngineState  # Ours.
 
+    def _send_engine_dead(self) -> None: ...
     def has_work(self) -> bool: ...
     def is_scheduler_paused(self) -> bool: ...
     def pause_scheduler(self, mode: object, clear_cache: bool) -> object: ...
@@ -210,4 +217,5 @@ class AsyncLLM(Protocol):
     """A front end."""
 
     engine_core: CoreClient
+    output_processor: Any  # For its `propagate_error`.
     output_handler: asyncio.Task[None] | None

@@ -163,7 +163,7 @@ class Checker:
         if error is not None:
             if "may_fail_with" not in call or call["may_fail_with"] not in error:
                 self._violate(f"{call['name']} failed: {error}")
-        elif call["name"] == "collective_rpc" and "server" not in call:
+        elif "version" in call and "server" not in call:
             self._weights.confirm(call["version"])
 
     def _on_request(self, event: Event) -> None:

@@ -187,10 +187,13 @@ def _qualify(arguments: argparse.Namespace, options: Options) -> Target:
 
 
 def _checked_plan(text: str, chosen: tuple[str, ...]) -> str:
-    if ("explore" in chosen) == (DIFFERENTIAL.name in chosen):
-        raise UsageError("--plan is for the scenario explore or differential; name one of them")
-    if "explore" in chosen:
-        return write_plan(parse_plan(text))
+    named = {"explore", "explore-faults", DIFFERENTIAL.name}.intersection(chosen)
+    if len(named) != 1:
+        raise UsageError(
+            "--plan is for the scenario explore, explore-faults or differential; name one of them"
+        )
+    if DIFFERENTIAL.name not in named:
+        return write_plan(parse_plan(text, with_faults="explore-faults" in named))
     return ",".join(step.text for step in parse_steps(text))
 
 

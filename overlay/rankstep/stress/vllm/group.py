@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rankstep.stress.history import Writer
 from rankstep.stress.processes.latches import new_latch
@@ -27,6 +29,7 @@ _DRAIN_SECONDS = 8
 _IDS = itertools.count(1)
 # Its `role` and `pid`, and its `rank` and `node` where it has them.
 Process = dict[str, Any]
+_T = TypeVar("_T")
 
 
 class Group:
@@ -54,6 +57,10 @@ class Group:
         self._processes = processes
         # Set to end the scenario after the cycle in hand.
         self.stopping = False
+        # Set by a scenario whose fault has left the group unfit for another cycle.
+        self.is_lost = False
+        # The last errors of calls and requests.
+        self.errors: deque[str] = deque(maxlen=256)
 
     async def pause(self, mode: str, *, clear_cache: bool = False, **how: Any) -> bool:
         details = {"mode": mode, "clear_cache": clear_cache, **how}
@@ -110,6 +117,7 @@ class Group:
             raise
         except Exception as error:
             self.note_error(error)
+            self.errors.append(repr(error))
             self.history.record("return", id=call_id, error=repr(error))
             return False
         self.history.record("return", id=call_id)
@@ -199,13 +207,20 @@ class Group:
         return request_id in self._begun
 
     def unanswered_calls(self) -> int:
-        return len(self.llm.engine_core.utility_results)
+        return sum(not answer.done() for answer in self.llm.engine_core.utility_results.values())
 
     def ask(self, rank: int, method: str, *args: Any) -> asyncio.Future[Any]:
         """Call one engine. It answers after every message that it was sent before."""
         client = self.llm.engine_core
         engine = client.core_engines[rank]
         return asyncio.create_task(client._call_utility_async(method, *args, engine=engine))
+
+    async def in_time(self, awaitable: Awaitable[_T], seconds: float) -> _T:
+        """For what has a time limit of its own. Only a longer silence is a hang."""
+        task, deadline = asyncio.ensure_future(awaitable), time.monotonic() + seconds
+        while not (await asyncio.wait([task], timeout=1))[0] and time.monotonic() < deadline:
+            self.history.record("waiting")
+        return await task
 
     def reached(self, race: str) -> None:
         self.history.record("race", name=race)
@@ -228,6 +243,7 @@ class Group:
             # From 0.33 a paused engine turns requests away, with an error that says so.
             outcome = "rejected" if "is paused" in str(error) else "failed"
             cause = repr(error.__cause__ or error)
+            self.errors.extend([cause] * (outcome == "failed"))
             self.history.record(
                 "finish", id=request_id, outcome=outcome, tokens=tokens, error=cause
             )

@@ -63,6 +63,11 @@ WEIGHT_TRANSFER, KV_CONNECTOR = "weight-transfer", "kv-connector"
 FAULTY_STARTS = SKIPPED_BARRIER, WRONG_ADDRESS = "skipped-barrier", "wrong-address"
 # The file that a worker makes when such a start has gone wrong.
 START_FAULT = "start-fault"
+# The text of an error that a fault raises, and the file that says that a fault has struck.
+INJECTED, STRUCK = "an injected fault", "struck"
+# The clusters' RANKSTEP_PEER_TIMEOUT, which is below the silence that counts as a hang.
+PEER_SECONDS = 4
+STALL_SECONDS = PEER_SECONDS + 1.5
 # The KV connector fetches the prompts of this length.
 REMOTE_PROMPT_LENGTH = 77
 

@@ -27,6 +27,11 @@ _ARGUMENTS = {
     "wait": r"\d{1,3}",
     "stall": r"\d|coordinator",
 }
+# Those that `explore-faults` has besides. A fault is `KIND.WORKER.METHOD` or `KIND.trainer`.
+_FAULT_ARGUMENTS = {
+    "transfer": "",
+    "fault": r"(raise|stall|kill|kill-engine)\.\d{1,2}\.[a-z_]+|(raise|stall|kill)\.trainer",
+}
 
 
 class Step(NamedTuple):
@@ -61,8 +66,9 @@ def write_plan(plan: list[Step]) -> str:
     return ",".join(f"{verb}:{argument}" if argument else verb for verb, argument in plan)
 
 
-def parse_plan(text: str) -> list[Step]:
-    return [parse_step(word, _ARGUMENTS) for word in split_plan(text)]
+def parse_plan(text: str, *, with_faults: bool = False) -> list[Step]:
+    arguments = _ARGUMENTS | (_FAULT_ARGUMENTS if with_faults else {})
+    return [parse_step(word, arguments) for word in split_plan(text)]
 
 
 def split_plan(text: str) -> list[str]:
@@ -104,6 +110,7 @@ def replay_command(scenario: str, arm: str, options: Options) -> str:
     flags = {OVERLAY: [], STOCK: ["--stock"], BOTH: ["--compare"]}
     words += flags.get(arm, ["--control", arm])
     words += [] if options.async_scheduling else ["--no-async-scheduling"]
+    words += ["--worker", "real"] * options.real_worker
     defaults = Options((), ())
     for name in ("topology", "dp", "tp", "pp", "forward_ms", "start_method", "plan"):
         if (value := getattr(options, name)) != getattr(defaults, name):

@@ -59,6 +59,7 @@ class Transfer:
         info: dict[str, Any] = {"names": names, "shapes": [self._shapes[name] for name in names]}
         info |= {"version": version} if names is self.parts[-1] else {}
         request = self._requests.WeightTransferUpdateRequest(info)
+        how |= {} if self.has_stages else {"version": version}
         return await self._call("update_weights", request, **how)
 
     async def finish(self, **how: Any) -> bool:
@@ -71,7 +72,7 @@ class Transfer:
         for part in range(len(self.parts)):
             if not await self.send(version, part, **how):
                 return False
-        return await self.finish(**how)
+        return await self.finish(version=version, **how)
 
     async def _call(self, name: str, *args: object, **how: Any) -> bool:
         return await self._group.call(name, lambda _: getattr(self._group.llm, name)(*args), **how)

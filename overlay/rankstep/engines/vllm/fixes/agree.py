@@ -176,7 +176,9 @@ def _check_front_end(engine: EngineCore, front_end: int, its_fixes: str) -> None
     state = state_of(engine)
     if AGREE.name in state.agreed and front_end not in state.checked_front_ends:
         state.checked_front_ends.add(front_end)
-        if its_fixes != state.plan and not untested_feature(engine.vllm_config):
+        if its_fixes == state.plan:
+            state.listening_front_ends.add(front_end)
+        elif not untested_feature(engine.vllm_config):
             LEDGER.report_gap(
                 f"front end {front_end} runs {its_fixes}, unlike rank {engine.dp_rank}; "
                 "its calls and requests can still hang the group"

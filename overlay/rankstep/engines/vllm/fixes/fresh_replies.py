@@ -95,12 +95,22 @@ class _QueueBehind:
             raise TimeoutError
         return self.queue.dequeue(timeout=timeout, **options)
 
+    @property
+    def has_caught_up(self) -> bool:
+        return self._owed.done()
+
     def readable(self) -> bool:
         return self._owed.done() and bool(self.queue.readable())
 
     def spin_until_readable(self, *args: object) -> None:
         if self._owed.done():
             self.queue.spin_until_readable(*args)
+
+
+def owes_replies(executor: Executor) -> bool:
+    """Whether some worker is still in a call whose caller has had its answer."""
+    queues = getattr(executor, "response_mqs", ())
+    return any(isinstance(queue, _QueueBehind) and not queue.has_caught_up for queue in queues)
 
 
 def _bare(queue: MessageQueue) -> MessageQueue:

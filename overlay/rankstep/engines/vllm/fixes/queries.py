@@ -14,6 +14,11 @@ def is_asleep(engine: EngineCore) -> bool:
     return bool(engine.model_executor.is_sleeping)
 
 
+def is_shutting_down(engine: EngineCore) -> bool:
+    state = getattr(engine, "shutdown_state", None)
+    return state is not None and state.name != "RUNNING"
+
+
 def checkpoint_phase(engine: EngineCore) -> str:
     """Upstream refuses to sleep unless RUNNING, and to wake or resume before it restores."""
     state = getattr(engine, "_checkpoint_state", None)

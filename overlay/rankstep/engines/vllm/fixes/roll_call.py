@@ -13,6 +13,7 @@ from typing import Any
 from rankstep.engines.vllm.eras import CLIENT, CLIENT_MODULE, needed_in
 from rankstep.engines.vllm.fixes.agree import AGREE, ROLL_CALL_METHOD, planned_fixes
 from rankstep.engines.vllm.fixes.coexist import weigh_rivals
+from rankstep.engines.vllm.fixes.failures.news import News
 from rankstep.engines.vllm.fixes.scope import has_waves, untested_feature
 from rankstep.engines.vllm.ledger import LEDGER
 from rankstep.engines.vllm.state import ClientState, client_state_of
@@ -113,7 +114,7 @@ def _start_after(init: Method) -> Method:
             LEDGER.leave_out(active, f"{feature} is on")
         else:
             LEDGER.leave_out_each(weigh_rivals((ROLL_CALL, *_CLIENT_FIXES), type(self)).lost)
-            self._rankstep = ClientState(RollCall(self))
+            self._rankstep = ClientState(RollCall(self), News(self.utility_results))
             self._rankstep.roll.start()
 
     return wrapper

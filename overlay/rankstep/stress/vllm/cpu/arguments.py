@@ -27,7 +27,7 @@ def engine_arguments(layout: Layout, options: Options) -> dict[str, Any]:
 
 
 def _of_variant(variant: str) -> dict[str, Any]:
-    if variant == WEIGHT_TRANSFER:
+    if variant == WEIGHT_TRANSFER and environment.uses_real_worker():
         transfer = config.WeightTransferConfig()
         # Up to 0.20 the constructor takes only the names of vLLM's own engines.
         transfer.backend = "gloo"

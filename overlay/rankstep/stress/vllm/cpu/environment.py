@@ -13,7 +13,7 @@ from rankstep.stress.options import Options
 from rankstep.stress.processes.variables import OFFLINE as OFFLINE
 from rankstep.stress.processes.variables import inherited
 from rankstep.stress.vllm import model
-from rankstep.stress.vllm.layout import MAX_PP, MAX_TP
+from rankstep.stress.vllm.layout import MAX_PP, MAX_TP, PEER_SECONDS
 from rankstep.stress.vllm.reference import LightReference, Reference
 
 ARCHITECTURE = "RankstepMoeForCausalLM"
@@ -33,8 +33,7 @@ _FOREIGN_PREFIXES = ("VLLM_DP_", "VLLM_ELASTIC_EP_", "VLLM_PORT", "VLLM_LOGGING_
 _FIXED = {
     **OFFLINE,
     "CUDA_VISIBLE_DEVICES": "",
-    # Below the silence that counts as a hang.
-    "RANKSTEP_PEER_TIMEOUT": "4",
+    "RANKSTEP_PEER_TIMEOUT": str(PEER_SECONDS),
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_COLOR": "0",
     "VLLM_LOOPBACK_IP": "127.0.0.1",

@@ -21,6 +21,7 @@ from rankstep.stress.vllm.cpu.environment import make_reference
 from rankstep.stress.vllm.differential.check import run_differential
 from rankstep.stress.vllm.hang import HangWatch, describe_waits
 from rankstep.stress.vllm.layout import Layout, cpu_offers
+from rankstep.stress.vllm.parts import run_in_parts
 from rankstep.stress.vllm.plan import Step, parse_plan, replay_command, shrink, write_plan
 from rankstep.stress.vllm.scenarios import RUNNABLE, known_to_fail
 from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL
@@ -91,6 +92,9 @@ class _CpuSession(Session):
         if scenario == DIFFERENTIAL.name:
             options = runner.options_for(scenario)
             runner.add(run_differential(self._part, runner.arm, options, runner.folder.path))
+        elif RUNNABLE[scenario].restarts:
+            options = runner.options_for(scenario)
+            runner.add(run_in_parts(self._part, RUNNABLE[scenario], runner.arm, options))
         elif runner.judge(scenario).verdict.failed and RUNNABLE[scenario].replay:
             self._shrink(scenario, self._checker.plan)
 

@@ -25,7 +25,7 @@ from rankstep.stress.vllm.cpu.environment import (
     MAX_SEQUENCES,
 )
 from rankstep.stress.vllm.cpu.moe import ExpertShard
-from rankstep.stress.vllm.hooks.effects import EffectHooks
+from rankstep.stress.vllm.hooks.faults import FaultHooks
 
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
 # Room for four sequences at full length, or all at the usual, and vLLM's null block.
@@ -33,7 +33,7 @@ _BLOCKS = 4 * MAX_MODEL_LENGTH // BLOCK_SIZE + 1
 _NO_TOKENS = torch.zeros(0, model.HIDDEN, dtype=torch.int64)
 
 
-class HarnessWorker(EffectHooks, worker_base.WorkerBase):  # type: ignore[misc]
+class HarnessWorker(FaultHooks, worker_base.WorkerBase):  # type: ignore[misc]
     """The last pipeline stage computes the tokens. An earlier one only communicates like it."""
 
     # Also in the arm that has rankstep off.
@@ -164,6 +164,12 @@ class HarnessWorker(EffectHooks, worker_base.WorkerBase):  # type: ignore[misc]
 
     def checkpoint_restore(self) -> None:
         """Nor any to restore."""
+
+    def start_weight_update(self) -> None:
+        """`load_version` brings the weights."""
+
+    def finish_weight_update(self) -> None:
+        """It has nothing to finish."""
 
     def has_incomplete_weight_update(self) -> bool:
         return False

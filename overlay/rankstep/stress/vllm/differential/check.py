@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from rankstep.stress.options import BOTH, STOCK, Options
 from rankstep.stress.verdict import Result, Verdict
 from rankstep.stress.vllm.checker import Checker
 from rankstep.stress.vllm.differential.compare import differences, ended_cleanly
+from rankstep.stress.vllm.parts import add_up
 from rankstep.stress.vllm.plan import replay_command
 from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL, DIFFERENTIAL_SHUTDOWN
 
@@ -77,15 +77,7 @@ def _observations(folder: Path) -> dict[int, history.Event]:
 
 
 def _sum(parts: list[Result], verdict: Verdict, findings: list[str], **more: object) -> Result:
-    totals = {
-        name: sum(getattr(part, name) for part in parts)
-        for name in ("cycles", "tokens_checked", "seconds", "control_calls")
-    } | {
-        name: dict(sum((Counter(getattr(part, name)) for part in parts), Counter[str]()))
-        for name in ("races", "requests")
-    }
-    whole = replace(parts[0], scenario=DIFFERENTIAL.name, verdict=verdict, findings=findings)
-    return replace(whole, **totals | more)  # type: ignore[arg-type]
+    return add_up(parts, verdict, findings, scenario=DIFFERENTIAL.name, **more)
 
 
 def _replay(steps: str | None, options: Options) -> str:

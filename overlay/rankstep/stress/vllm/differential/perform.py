@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -143,7 +144,8 @@ class _Performance:
             try:
                 answers[label] = repr(await call_for(group, step, number, latch))
             except Exception as error:
-                answers[label] = f"raises {error!r}"
+                # The overlay adds the rank that has failed.
+                answers[label] = re.sub(r" \[on rank \d+\]", "", f"raises {error!r}")
                 raise
 
         unanswered = group.llm.engine_core.utility_results

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from rankstep.stress.vllm.hooks.effects import EffectHooks
+from rankstep.stress.vllm.hooks.faults import FaultHooks
 from rankstep.stress.vllm.hooks.scenario import ScenarioHooks
 
 
-class RunnerHooks(EffectHooks):
+class RunnerHooks(FaultHooks):
     """Comes before vLLM's worker among a class's bases, and passes the real work on to it."""
 
     @property

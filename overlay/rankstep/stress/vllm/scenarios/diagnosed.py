@@ -108,7 +108,8 @@ def _cycle(fault: Fault) -> Callable[[Group, random.Random], Awaitable[None]]:
             with contextlib.suppress(UsageError):
                 diagnosis = await asyncio.to_thread(folder.diagnose)
                 verdict = group_as_data(diagnosis.hang or diagnosis.verdicts[-1])
-                verdict["hang"] = bool(diagnosis.hang)
+                # The overlay's own time limit is short here, and runs out before a stall counts.
+                verdict["hang"] = diagnosis.hang and "fail their callers" not in verdict["verdict"]
         seconds = round(time.monotonic() - began, 1)
         said = f"{verdict['state']}: {verdict['verdict']}" if verdict else "nothing"
         group.history.record("named", seconds=seconds, verdict=said)

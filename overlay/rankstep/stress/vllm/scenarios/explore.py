@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from rankstep.stress.target import Feature
@@ -15,9 +15,18 @@ from rankstep.stress.vllm.scenarios.scenario import Cycle, Scenario
 
 CALLS_OVERLAP = "calls-overlap"
 _STALL_SECONDS = 0.03
+MakeCall = Callable[[Group, Step], Coroutine[Any, Any, Any]]
 
 
 async def _perform(group: Group, plan: list[Step]) -> None:
+    await start_all(group, plan, make_call)
+    await group.wake_up()
+    await group.resume()
+    await group.drain()
+
+
+async def start_all(group: Group, plan: list[Step], make_call: MakeCall) -> None:
+    """Returns when all of the plan's calls have."""
     group.history.record("plan", steps=write_plan(plan))
     calls: list[asyncio.Task[Any]] = []
     stalls: list[asyncio.Task[None]] = []
@@ -37,35 +46,32 @@ async def _perform(group: Group, plan: list[Step]) -> None:
         else:
             if any(not call.done() for call in calls):
                 group.reached(CALLS_OVERLAP)
-            calls.append(asyncio.create_task(_call(group, step)))
+            calls.append(asyncio.create_task(make_call(group, step)))
         await asyncio.sleep(0)
     await asyncio.gather(*calls, *stalls, return_exceptions=True)
     if not group.llm:
         # A call whose connection was dropped may still be on its way through the API server.
         await asyncio.sleep(0.1)
-    await group.wake_up()
-    await group.resume()
-    await group.drain()
 
 
-def _call(group: Group, step: Step) -> Coroutine[Any, Any, Any]:
+def make_call(group: Group, step: Step, **how: Any) -> Coroutine[Any, Any, Any]:
     mode, _, clear = step.argument.partition("+")
     match step.verb:
         case "pause":
-            return group.pause(mode, clear_cache=bool(clear))
+            return group.pause(mode, clear_cache=bool(clear), **how)
         case "sleep":
-            return group.sleep(mode)
+            return group.sleep(mode, **how)
         case "wake":
-            return group.wake_up(None if mode == "all" else mode)
+            return group.wake_up(None if mode == "all" else mode, **how)
         case "resume":
-            return group.resume(may_fail_with="still in flight")
+            return group.resume(**{"may_fail_with": "still in flight"} | how)
         case "update":
-            return group.update()
+            return group.update(**how)
         case "abort":
             return group.abort(next(reversed(group.open_requests), "none"))
     # Two API servers may see different moments of the same call, as on stock.
     allowed = {"may_fail_with": "different"} if group.layout.topology == "api-servers" else {}
-    return group.call("is_paused", lambda server: server.is_paused(), **allowed)
+    return group.call("is_paused", lambda server: server.is_paused(), **allowed | how)
 
 
 async def _stall(group: Group, whom: str) -> None:

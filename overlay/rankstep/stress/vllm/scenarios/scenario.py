@@ -42,6 +42,8 @@ class Scenario:
     needs_async_scheduling: bool = False
     # Whether it kills a process, after which the group does not serve.
     kills_group: bool = False
+    # Whether it goes on with new engines when a cycle has killed the group.
+    restarts: bool = False
     # Whether it means something only beside another arm, and so is no part of `--all`.
     compares_arms: bool = False
     # For one that draws its steps: makes the cycle that repeats given ones.
@@ -62,7 +64,7 @@ class Scenario:
         )
 
     def planned_cycles(self, options: Options) -> int | None:
-        if self.kills_group:
+        if self.kills_group and not self.restarts:
             return 1
         return None if options.seconds else options.cycles or self.default_cycles
 
@@ -76,6 +78,8 @@ class Scenario:
             if group.stopping:
                 return
             await group.check_tokens(last=False)
+            if group.is_lost:
+                break
             if options.seconds and time.monotonic() - started >= options.seconds:
                 break
         if not self.kills_group:

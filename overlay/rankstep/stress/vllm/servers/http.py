@@ -66,6 +66,13 @@ class HttpServer:
     async def is_paused(self) -> bool:
         return bool((await self.send("GET", "/is_paused"))["is_paused"])
 
+    async def is_healthy(self) -> bool:
+        try:
+            await self.send("GET", "/health")
+        except (HttpError, aiohttp.ClientConnectionError):
+            return False
+        return True
+
     async def rpc(self, method: str, *args: str, timeout: float | None = None) -> Any:
         body = {"method": method, "args": args, "timeout": timeout}
         return (await self.send("POST", "/collective_rpc", json=body) or {}).get("results")

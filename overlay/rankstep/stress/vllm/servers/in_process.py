@@ -30,6 +30,13 @@ class InProcessServer:
     async def is_paused(self) -> bool:
         return bool(await self.llm.is_paused())
 
+    async def is_healthy(self) -> bool:
+        try:
+            await self.llm.check_health()
+        except Exception:
+            return False
+        return True
+
     async def rpc(self, method: str, *args: str, timeout: float | None = None) -> Any:
         return await self.llm.collective_rpc(method, timeout, args)
 

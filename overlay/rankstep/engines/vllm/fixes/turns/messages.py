@@ -43,6 +43,10 @@ def kind_of(method: str) -> Kind | None:
     return _KINDS.get(method.partition("@")[0])
 
 
+def name_of_rpc(method: object) -> str:
+    return method[:80] if isinstance(method, str) else "a function"
+
+
 def with_ticket(method: str, front_end: int) -> str:
     """The ticket rides on the method's name, so that the arguments travel as on stock."""
     global _last_ticket_time
@@ -69,6 +73,8 @@ class Message:
     ticket: str = ""
     # Whether the group has given it its place in the order.
     placed: bool = False
+    # Whether this rank had gone on without it.
+    missed: bool = False
     answered: bool = False
 
     @classmethod
@@ -83,6 +89,11 @@ class Message:
     @property
     def needs_place(self) -> bool:
         return bool(self.ticket) and not self.placed
+
+    @property
+    def rpc(self) -> str:
+        """The worker's method, for a `collective_rpc`."""
+        return name_of_rpc(self.argument(0, "")) if self.method == "collective_rpc" else ""
 
     @property
     def mode(self) -> object:

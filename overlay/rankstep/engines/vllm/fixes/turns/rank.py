@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 
@@ -10,10 +11,15 @@ from rankstep.engines.vllm.eras import ENGINE_MODULE
 from rankstep.engines.vllm.fixes.agree import agreed
 from rankstep.engines.vllm.fixes.announce import announce_if_due
 from rankstep.engines.vllm.fixes.hold import HOLD
+from rankstep.engines.vllm.fixes.queries import is_shutting_down
+from rankstep.engines.vllm.fixes.share_failures import SHARE_FAILURES
 from rankstep.engines.vllm.fixes.turns.agenda import Agenda
 from rankstep.engines.vllm.fixes.turns.meeting import Meetings, Waiting
 from rankstep.engines.vllm.fixes.turns.messages import Message
+from rankstep.engines.vllm.fixes.turns.outcomes import Outcomes
 from rankstep.engines.vllm.fixes.turns.store import Store
+from rankstep.engines.vllm.fixes.turns.update import WeightUpdate
+from rankstep.engines.vllm.fixes.whole_updates import WHOLE_UPDATES
 from rankstep.engines.vllm.upstream import EngineCore
 from rankstep.patching.settings import read_peer_timeout
 
@@ -28,6 +34,14 @@ class EngineRank:
         self.store = store = Store(engine.dp_store, self.peer_timeout, on_silence)
         self.agenda = Agenda(store, engine.dp_rank, engine.dp_group.size())
         self.meetings = Meetings(store, engine.dp_rank, engine.dp_group.size())
+        # Without `hold` a peer may be in a forward, where it waits for this rank.
+        self.shares_outcomes = self.holds and agreed(engine, SHARE_FAILURES.name)
+        self.guards_updates = agreed(engine, WHOLE_UPDATES.name)
+        size, ends = engine.dp_group.size(), functools.partial(is_shutting_down, engine)
+        self.outcomes, self.update = Outcomes(store, engine.dp_rank, size, ends), WeightUpdate()
+        self.awaits_outcomes = False
+        # Up to 0.20: whether all ranks were sent a sleep, and have not met since.
+        self.has_slept = False
         # Set by a pause that a resume must not overlap.
         self.stopping = False
         # Whether that pause is a sleep, which ends in the release of the memory.
@@ -35,7 +49,19 @@ class EngineRank:
 
     @property
     def will_step(self) -> bool:
-        return bool(self.engine.engines_running or self.engine.scheduler.has_unfinished_requests())
+        has_work = self.engine.engines_running or self.engine.scheduler.has_unfinished_requests()
+        return bool(has_work) and not self.is_halted
+
+    @property
+    def is_halted(self) -> bool:
+        """A paused rank serves no request, and may have to step to its vote."""
+        update, state = self.update, self.engine.scheduler.pause_state
+        return (
+            update.is_common
+            and update.is_incomplete
+            and state.name == "UNPAUSED"
+            and self.agenda.is_open
+        )
 
     def run(self, message: Message) -> None:
         """Hand it to upstream, which also answers it."""
@@ -47,11 +73,16 @@ class EngineRank:
             getattr(self.engine, message.method)(*message.args)
         announce_if_due(self.engine)
 
-    def answer(self, call: Message, result: object) -> None:
-        self._send(call, result=sys.modules[ENGINE_MODULE].UtilityResult(result))
-
     def refuse(self, call: Message, error: object) -> None:
-        self._send(call, failure_message=f"Call to {call.method} method failed: {error}")
+        if not call.answered:
+            call.answered = True
+            vllm, message = (
+                sys.modules[ENGINE_MODULE],
+                f"Call to {call.method} method failed: {error}",
+            )
+            output = vllm.UtilityOutput(call.request[1], failure_message=message)
+            outputs = vllm.EngineCoreOutputs(utility_output=output)
+            self.engine.output_queue.put_nowait((call.front_end, outputs))
 
     def stopped(self) -> Waiting:
         # Upstream ends each pause in one of these callbacks.
@@ -60,7 +91,7 @@ class EngineRank:
         self.stopping = self.releasing = False
 
     @contextlib.contextmanager
-    def overriding(self, **methods: Callable[[], object]) -> Iterator[None]:
+    def overriding(self, **methods: Callable[..., object]) -> Iterator[None]:
         # The recorder's wrappers are on the instance too.
         before = {name: vars(self.engine)[name] for name in methods if name in vars(self.engine)}
         vars(self.engine).update(methods)
@@ -70,11 +101,3 @@ class EngineRank:
             for name in methods:
                 delattr(self.engine, name)
             vars(self.engine).update(before)
-
-    def _send(self, call: Message, **outcome: object) -> None:
-        if not call.answered:
-            call.answered = True
-            vllm = sys.modules[ENGINE_MODULE]
-            output = vllm.UtilityOutput(call.request[1], **outcome)
-            outputs = vllm.EngineCoreOutputs(utility_output=output)
-            self.engine.output_queue.put_nowait((call.front_end, outputs))

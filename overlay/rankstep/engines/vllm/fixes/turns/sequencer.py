@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from rankstep.engines.vllm.fixes.queries import is_asleep
+from rankstep.engines.vllm.fixes.queries import is_asleep, is_shutting_down
 from rankstep.engines.vllm.fixes.turns.meeting import Waiting
 from rankstep.engines.vllm.fixes.turns.messages import Kind, Message
 from rankstep.engines.vllm.fixes.turns.rank import EngineRank
@@ -43,7 +43,7 @@ class Sequencer:
         if not waits or message.type == "ABORT":
             self._rank.run(message)
         if waits:
-            message.placed = message.ticket in self._missed
+            message.placed = message.missed = message.ticket in self._missed
             self._queue.append(message)
             # Upstream's own switch, which keeps an idle loop from blocking on its input.
             self._engine.process_input_queue_block = False
@@ -55,7 +55,7 @@ class Sequencer:
             self._agenda.open(in_wave=False)
         read_input()
         engine.process_input_queue_block = False
-        while self._advance():
+        while self._advance() or self._sit_out_update():
             read_input()
         engine.process_input_queue_block = not (self._turn or self._queue)
         if not (engine.process_input_queue_block or engine.has_work()):
@@ -69,6 +69,24 @@ class Sequencer:
             return "rank 0's store", now - asked
         awaited = "a call that its peers were sent" if self._due else self._rank.meetings.awaited
         return awaited, (now - self._waiting_since) * bool(awaited)
+
+    def why_halted(self) -> tuple[str, str] | None:
+        """Why no request can be served until a further call comes. Any thread may ask."""
+        rank = self._rank
+        if rank.awaits_outcomes:
+            return None
+        if failure := rank.update.failure:
+            return f"the weights are half updated, because {failure[0]}", failure[1]
+        never_came = "a weight update was started, and finish_weight_update has not come"
+        return (never_came, "") if rank.is_halted else None
+
+    def _sit_out_update(self) -> bool:
+        """Upstream's loop would step as soon as it had control."""
+        engine = self._engine
+        if not (self._rank.is_halted and engine.has_work()) or is_shutting_down(engine):
+            return False
+        self._nap()
+        return True
 
     def _advance(self) -> bool:
         """Do one thing. False if nothing more can be done before the next step."""
@@ -124,6 +142,8 @@ class Sequencer:
         else:
             say(f"rank {self._engine.dp_rank} goes on without a call that its peers were sent")
             self._missed.add(ticket)
+            if self._rank.shares_outcomes:
+                self._rank.outcomes.tell(ticket, "the call has not reached this rank")
         self._due = None
 
     def _serve_meanwhile(self, waiting: Message) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from rankstep.engines.vllm.fixes.agree import agreed
 from rankstep.engines.vllm.fixes.announce import announce_if_due
 from rankstep.engines.vllm.fixes.device_idle import DEVICE_IDLE, queue_wait_for_forwards
+from rankstep.engines.vllm.fixes.fresh_replies import owes_replies
 from rankstep.engines.vllm.fixes.queries import (
     awaits_restore,
     checkpoint_phase,
@@ -18,6 +19,8 @@ from rankstep.engines.vllm.fixes.queries import (
 from rankstep.engines.vllm.fixes.turns.meeting import PeersMissing, Waiting
 from rankstep.engines.vllm.fixes.turns.messages import Kind, Message
 from rankstep.engines.vllm.fixes.turns.rank import EngineRank
+from rankstep.engines.vllm.fixes.turns.update import STAGES, STARTS
+from rankstep.engines.vllm.state import state_of
 
 # Up to 0.20 servers can be put to sleep in turn, so a lone sleep waits only this long.
 _SLEEP_GRACE_SECONDS = 2.0
@@ -25,6 +28,9 @@ _SLEEP_GRACE_SECONDS = 2.0
 
 def take_turn(rank: EngineRank, message: Message) -> Waiting:
     if message.kind is Kind.RPC:
+        # A pause that is under way needs more forwards.
+        if rank.guards_updates and message.rpc in STARTS:
+            yield from rank.stopped()
         run_rpc(rank, message)
     elif message.kind is None:
         rank.run(message)
@@ -41,12 +47,38 @@ def run_rpc(rank: EngineRank, call: Message) -> None:
         rank.holds or (not rank.will_step and agreed(rank.engine, DEVICE_IDLE.name))
     ):
         queue_wait_for_forwards(rank.engine)
-    rank.run(call)
+    state = state_of(rank.engine)
+    state.ticket, state.rpc_error = call.ticket, ""
+    try:
+        rank.run(call)
+    finally:
+        state.ticket = ""
+    _conclude_rpc(rank, call, state.rpc_error)
+
+
+def _conclude_rpc(rank: EngineRank, call: Message, error: str) -> None:
+    """After a failure, this rank's next collective would pair with the one its peers are in."""
+    is_stage, errors = rank.guards_updates and call.rpc in STAGES, {rank.engine.dp_rank: error}
+    if is_shared := bool(rank.shares_outcomes and call.ticket and not call.missed):
+        if not (error or is_stage):
+            rank.outcomes.tell(call.ticket, "")
+            return
+        rank.awaits_outcomes = True
+        errors = rank.outcomes.exchange(call.ticket, error)
+        rank.outcomes.wait_until(lambda: not (error and owes_replies(rank.engine.model_executor)))
+        rank.awaits_outcomes = False
+    if is_stage:
+        rank.update.is_common = is_shared
+        rank.update.follow(call.rpc, errors)
 
 
 def _pause(rank: EngineRank, call: Message) -> Waiting:
     engine = rank.engine
+    drains = call.mode == "wait" and engine.scheduler.pause_state.name != "PAUSED_NEW"
+    if drains and call.pauses and rank.update.is_incomplete and rank.update.is_common:
+        raise RuntimeError("rankstep: no request can finish before the weight update has")
     if not pauses_by_vote(engine):
+        rank.has_slept |= call.releases_memory and bool(call.ticket)
         if call.releases_memory and not (call.ticket and rank.agenda.in_wave):
             yield from _stop_all_ranks(rank, call)
         rank.run(call)
@@ -82,13 +114,15 @@ def _stop_all_ranks(rank: EngineRank, call: Message) -> Waiting:
 
 
 def _resume(rank: EngineRank, call: Message) -> Waiting:
+    if failure := rank.update.failure:
+        raise RuntimeError(f"rankstep: the weights are half updated, because {': '.join(failure)}")
     yield from _meet_for_barrier(rank, call)
     rank.run(call)
 
 
 def _wake(rank: EngineRank, call: Message) -> Waiting:
     engine = rank.engine
-    if not getattr(engine, "ignore_start_dp_wave", False):
+    if not _resumes_together(rank, call):
         rank.run(call)
         return
     # Memory first and the barrier after: a rank that runs out of memory never reaches it.
@@ -100,19 +134,30 @@ def _wake(rank: EngineRank, call: Message) -> Waiting:
         rank.meetings.refuse(call.ticket, str(error))
         raise
     yield from _meet_for_barrier(rank, call)
-    if not is_asleep(engine):
-        engine.resume_scheduler()
-    rank.answer(call, result)
+
+    def resume_if_awake(*_: object) -> object:
+        if not is_asleep(engine):
+            engine.resume_scheduler()
+        return result
+
+    with rank.overriding(wake_up=resume_if_awake):
+        rank.run(call)
+
+
+def _resumes_together(rank: EngineRank, call: Message) -> bool:
+    """Up to 0.20 there is no barrier, but no rank may step while a peer is still asleep."""
+    return getattr(rank.engine, "ignore_start_dp_wave", rank.has_slept and bool(call.ticket))
 
 
 def _meet_for_barrier(rank: EngineRank, call: Message) -> Waiting:
     engine = rank.engine
-    if not getattr(engine, "ignore_start_dp_wave", False):
+    if not _resumes_together(rank, call):
         return
     if is_asleep(engine) or awaits_restore(engine):
         rank.meetings.refuse(call.ticket, _cannot(rank, "resume"))
     else:
         yield from rank.meetings.attend("resume", call.ticket, rank.peer_timeout)
+        rank.has_slept = False
 
 
 def _run(rank: EngineRank, call: Message) -> Waiting:

@@ -19,7 +19,7 @@ from rankstep.stress.vllm.cpu import probe
 from rankstep.stress.vllm.cpu.environment import FORWARD_MS_VARIABLE, LAYOUT
 from rankstep.stress.vllm.cpu.runner import checkpoint
 from rankstep.stress.vllm.cpu.runner.kernels import install_kernels
-from rankstep.stress.vllm.hooks.faults import FaultHooks
+from rankstep.stress.vllm.hooks.step_faults import StepFaultHooks
 from rankstep.stress.vllm.layout import SKIPPED_BARRIER, START_FAULT, WRONG_ADDRESS
 
 
@@ -54,7 +54,7 @@ class PlainTorchWorker(cpu_worker.CPUWorker):  # type: ignore[misc]
         self.model_runner.async_output_copy_stream = _NoDevice()
 
 
-class ReloadingWorker(FaultHooks, PlainTorchWorker):
+class ReloadingWorker(StepFaultHooks, PlainTorchWorker):
     """That of the CPU cluster. An update loads a whole checkpoint through `reload_weights`."""
 
     # Also in the arm that has rankstep off.

@@ -1,0 +1,138 @@
+"""The plans of `explore`, each with one fault in a worker, an engine or the trainer."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import re
+from pathlib import Path
+
+from rankstep.stress.target import Feature
+from rankstep.stress.vllm.group import Group
+from rankstep.stress.vllm.layout import (
+    INJECTED,
+    PEER_SECONDS,
+    STALL_SECONDS,
+    STRUCK,
+    WEIGHT_TRANSFER,
+)
+from rankstep.stress.vllm.plan import Step, draw_plan, parse_plan
+from rankstep.stress.vllm.scenarios.explore import make_call, start_all
+from rankstep.stress.vllm.scenarios.failures import ANY_ERROR, FAULT
+from rankstep.stress.vllm.scenarios.scenario import Cycle, Scenario
+from rankstep.stress.vllm.scenarios.transfers import joined_trainer
+
+_LEFT_OUT = ("stall", "cancel")
+# A worker's method, and steps that are sure to call it.
+_CALLS = {
+    "load_version": "update",
+    "sleep": "wake:all,sleep:keep",
+    "wake_up": "sleep:keep,wake:all",
+    "reset_mm_cache": "pause:abort+clear",
+    "execute_model": "join,wake:all,resume,join,request:{rank},wait:20",
+    "execute_dummy_batch": "join,pause:abort,wake:all,resume,join,request:{peer},wait:200",
+}
+_OF_TRANSFER = ("start_weight_update", "update_weights", "finish_weight_update", "trainer")
+# A call that may fail whatever else does.
+_NO_FAULT = "before the weight update has"
+_MOST_SECONDS = STALL_SECONDS + 2 * PEER_SECONDS
+
+
+def _has_trainer(group: Group) -> bool:
+    return bool(getattr(group.llm.vllm_config, "weight_transfer_config", None))
+
+
+def _draw(group: Group, rng: random.Random) -> list[Step]:
+    plan = [step for step in draw_plan(rng, group.dp) if step.verb not in _LEFT_OUT][:12]
+    calls = dict(_CALLS)
+    if _has_trainer(group):
+        plan = [Step("transfer") if s.verb == "update" and rng.random() < 0.5 else s for s in plan]
+        has_stages = hasattr(group.llm, "start_weight_update")
+        calls |= {name: "transfer" for name in _OF_TRANSFER if has_stages or "_weight_" not in name}
+    method, victim = rng.choice(list(calls)), rng.randrange(group.dp * group.layout.tp)
+    rank = victim // group.layout.tp
+    kinds = ["raise", "raise", "stall", "stall", "kill", *["kill-engine"] * (method != "trainer")]
+    where = method if method == "trainer" else f"{victim}.{method}"
+    trigger = parse_plan(
+        calls[method].format(rank=rank, peer=(rank + 1) % group.dp), with_faults=True
+    )
+    at = rng.randrange(len(plan) + 1)
+    fault = Step("fault", f"{rng.choice(kinds)}.{where}")
+    return [*plan[:at], fault, Step("join"), *trigger, *plan[at:]]
+
+
+async def _perform(group: Group, plan: list[Step]) -> None:
+    updating = asyncio.Lock()
+    transfer = await joined_trainer(group) if _has_trainer(group) else None
+    Path(STRUCK).unlink(missing_ok=True)
+
+    async def call(_: Group, step: Step) -> None:
+        if step.verb == "fault":
+            kind, *where = step.argument.split(".")
+            if where[1:]:
+                await group.rpc("fault_in_call", kind, *where, str(STALL_SECONDS), STRUCK)
+            elif transfer:
+                transfer.tell_trainer("fault", kind)
+        elif step.verb not in ("update", "transfer"):
+            await make_call(group, step, **ANY_ERROR)
+        else:
+            # A training loop makes one update at a time, and none after an error.
+            async with updating:
+                if not _errors(group):
+                    sender = transfer if transfer and step.verb == "transfer" else group
+                    await sender.update(**ANY_ERROR)
+
+    async def perform_and_serve() -> None:
+        await start_all(group, plan, call)
+        await group.wake_up(**ANY_ERROR)
+        await group.resume(**ANY_ERROR)
+        # The caller of a resume that has failed knows that its requests must wait.
+        if await group.wake_up(**ANY_ERROR) or not await group.servers[0].is_healthy():
+            for rank in range(group.dp):
+                group.submit(rank)
+            await group.drain()
+
+    await group.in_time(perform_and_serve(), _MOST_SECONDS)
+    _judge(group, next((step.argument for step in plan if step.verb == "fault"), ""))
+
+
+def _errors(group: Group) -> list[str]:
+    return [error for error in group.errors if _NO_FAULT not in error]
+
+
+def _judge(group: Group, fault: str) -> None:
+    kind, _, where = fault.partition(".")
+    errors, has_struck = _errors(group), Path(STRUCK).exists()
+    if has_struck:
+        group.reached(FAULT)
+    group.is_lost = kind != "stall" or not has_struck
+    if kind == "stall" or not has_struck:
+        group.expect(not errors, f"nothing has gone wrong, and a call has failed: {errors[:1]}")
+        return
+    for error in errors:
+        group.expect(re.search(r"rank \d", error), f"an error names no rank: {error}")
+    if where == "trainer":
+        words = ["trainer"]
+    else:
+        rank = int(where.partition(".")[0]) // group.layout.tp
+        words = [f"rank {rank}", INJECTED if kind == "raise" else ""]
+    is_named = any(all(word in error for word in words) for error in errors)
+    group.expect(is_named, f"no error has {words}: {errors[:3]}")
+
+
+def _replay(steps: str) -> Cycle:
+    return lambda group, _: _perform(group, parse_plan(steps, with_faults=True))
+
+
+EXPLORE_FAULTS = Scenario(
+    name="explore-faults",
+    summary="explore, while a worker, an engine or the trainer raises, stalls or is killed",
+    races=(FAULT,),
+    default_cycles=3,
+    cycle=lambda group, rng: _perform(group, _draw(group, rng)),
+    needs=(Feature.TOKEN_REFERENCE, Feature.SLEEP, Feature.FRONT_END, Feature.RESTARTS),
+    variant=WEIGHT_TRANSFER,
+    kills_group=True,
+    restarts=True,
+    replay=_replay,
+)

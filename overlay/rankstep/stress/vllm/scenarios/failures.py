@@ -1,0 +1,262 @@
+"""One thing fails. Every call and request must then end, with an error that says who and why."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import random
+import signal
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+from rankstep.hazards import Change, Era
+from rankstep.stress.target import Feature
+from rankstep.stress.vllm.gates import Sightings, delivery
+from rankstep.stress.vllm.group import Group, eventually
+from rankstep.stress.vllm.layout import INJECTED, PEER_SECONDS, STALL_SECONDS
+from rankstep.stress.vllm.scenarios.scenario import Cycle, Scenario
+
+FAULT = "fault"
+ANY_ERROR: dict[str, Any] = {"may_fail_with": ""}
+# A launched server keeps its errors out of the history, since they may quote a prompt.
+_NEEDS = (Feature.TOKEN_REFERENCE, Feature.FRONT_END, Feature.RESTARTS)
+_LIGHT = (Feature.LIGHT_WORKER, Feature.FRONT_END)
+_T = TypeVar("_T")
+
+
+async def soon(group: Group, awaitable: Awaitable[_T]) -> _T:
+    """With the silence that then counts as a hang, this allows 5 s beyond the time limit."""
+    return await group.in_time(awaitable, PEER_SECONDS)
+
+
+async def load_all_ranks(group: Group) -> None:
+    requests = [group.submit(rank, max_tokens=1500) for rank in range(group.dp)]
+    if group.llm:
+        await eventually(lambda: all(map(group.begun, requests)))
+    else:
+        await delivery()
+
+
+def expect_errors(group: Group, *words: str) -> None:
+    """Of the calls and requests that have failed since the last such check."""
+    group.expect(group.errors, f"nothing has failed, with {words} or otherwise")
+    for error in group.errors:
+        group.expect(all(word in error for word in words), f"an error lacks {words}: {error}")
+    group.errors.clear()
+
+
+async def expect_health(group: Group, wanted: bool) -> None:
+    for server in group.servers:
+        for _ in range(30):
+            if await server.is_healthy() == wanted:
+                break
+            await asyncio.sleep(0.1)
+        else:
+            group.expect(
+                False, f"/health does not say that the group {'can' if wanted else 'cannot'} serve"
+            )
+
+
+async def _failed_update(paused: bool, group: Group, rng: random.Random) -> None:
+    victim = rng.randrange(group.dp * group.layout.tp)
+    await load_all_ranks(group)
+    if paused:
+        await group.pause("keep")
+    await group.rpc("fault_in_call", "raise", str(victim), "load_version")
+    group.reached(FAULT)
+    await soon(group, group.update(**ANY_ERROR))
+    # A retry must not pair with the collective that the other ranks are still in.
+    await soon(group, asyncio.gather(group.resume(**ANY_ERROR), group.update(**ANY_ERROR)))
+    await soon(group, group.drain())
+    await expect_health(group, False)
+    expect_errors(group, f"rank {victim // group.layout.tp}", INJECTED)
+
+
+async def _failed_update_of_one_server(group: Group, _: random.Random) -> None:
+    await group.pause("keep")
+    await group.rpc("fault_in_call", "raise", "0", "load_version")
+    group.reached(FAULT)
+    servers, version = range(len(group.servers)), next(group.versions)
+    await soon(
+        group, asyncio.gather(*(group.update(version, server=s, **ANY_ERROR) for s in servers))
+    )
+    await expect_health(group, False)
+    group.errors.clear()
+    await soon(group, asyncio.gather(*(group.resume(server=s, **ANY_ERROR) for s in servers)))
+    expect_errors(group, "rank 0", INJECTED)
+
+
+async def _lost_step_error(group: Group, rng: random.Random) -> None:
+    rank, tp = rng.randrange(group.dp), group.layout.tp
+    await group.settle()
+    await group.rpc("fault_in_call", "raise", str(rank * tp + tp - 1), "execute_model")
+    group.reached(FAULT)
+    for each in range(group.dp):
+        group.submit(each, max_tokens=100)
+    await soon(group, group.drain())
+    await soon(group, group.pause("keep", **ANY_ERROR))
+    await expect_health(group, False)
+    expect_errors(group, f"worker {tp - 1} of rank {rank}", INJECTED)
+
+
+async def _orphaned_node(group: Group, _: random.Random) -> None:
+    # Listing the scenarios must need no extra.
+    import psutil
+
+    await group.settle()
+    head, node = (psutil.Process(group.processes("engine", n)[0]["pid"]).parent() for n in (0, 1))
+    assert head
+    assert node
+    left = [
+        node,
+        *(psutil.Process(p["pid"]) for r in ("engine", "worker") for p in group.processes(r, 1)),
+    ]
+    for process in (head, *head.children(recursive=True)):
+        group.signal({"pid": process.pid}, signal.SIGKILL)
+    group.reached(FAULT)
+
+    async def node_has_ended() -> None:
+        while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in left):
+            await asyncio.sleep(0.1)
+
+    await soon(group, node_has_ended())
+
+
+async def _forward_during_update(group: Group, _: random.Random) -> None:
+    await load_all_ranks(group)
+    group.reached(FAULT)
+    if hasattr(group.llm, "start_weight_update"):
+        await group.rpc("start_weight_update")
+        with Sightings(group) as seen:
+            group.submit(0)
+            await delivery()
+            await group.update(method="load_version_alone")
+            await delivery()
+            forwards = [p for rank in range(group.dp) for p in seen.on(rank) if p != "update"]
+        group.expect(not forwards, f"{len(forwards)} forwards ran within the update")
+        await group.rpc("finish_weight_update")
+    await group.pause("abort")
+    await group.resume()
+
+
+async def _unfinished_update(group: Group, _: random.Random) -> None:
+    await load_all_ranks(group)
+    await group.rpc("start_weight_update")
+    group.reached(FAULT)
+    await group.pause("wait", may_fail_with="before the weight update has")
+    group.errors.clear()
+    await soon(group, group.drain())
+    await expect_health(group, False)
+    expect_errors(group, "finish_weight_update has not come")
+    await group.rpc("finish_weight_update")
+    await expect_service(group)
+
+
+async def expect_service(group: Group) -> None:
+    await expect_health(group, True)
+    for rank in range(group.dp):
+        group.submit(rank)
+    await group.drain()
+    group.expect(not group.errors, f"the group does not serve again: {list(group.errors)}")
+
+
+async def _retried_wake(group: Group, rng: random.Random) -> None:
+    victim = rng.randrange(group.dp)
+    for rank in range(group.dp):
+        group.submit(rank, max_tokens=200)
+    await delivery()
+    await group.sleep("keep")
+    await group.rpc("fail_next_wake", str(victim))
+    if not await group.wake_up(may_fail_with="no room to wake up"):
+        group.reached(FAULT)
+    await delivery()
+    if rng.random() < 0.5:
+        await group.resume(may_fail_with=f"rank {victim} cannot resume")
+    await group.wake_up()
+    await group.drain()
+
+
+async def _local_error(group: Group, rng: random.Random) -> None:
+    victim, other = rng.sample(range(group.dp), 2)
+    victim, other = victim * group.layout.tp, other * group.layout.tp
+    await group.rpc("fault_in_call", "raise", str(victim), "note")
+    group.submit(0, max_tokens=100)
+    if not await group.rpc("note", "this", may_fail_with=INJECTED):
+        group.reached(FAULT)
+    await group.pause("keep")
+    await group.rpc("fault_in_call", "stall", str(other), "load_version", str(STALL_SECONDS))
+    await group.in_time(group.update(), STALL_SECONDS)
+    # The peer is only slow in the call that fails, so the group serves again when it is done.
+    await group.rpc("fault_in_call", "raise", str(victim), "note")
+    await group.rpc("fault_in_call", "stall", str(other), "note", str(STALL_SECONDS))
+    await group.pause("abort")
+    await group.rpc("note", "that", may_fail_with=INJECTED)
+    await group.in_time(asyncio.sleep(STALL_SECONDS), STALL_SECONDS)
+    await expect_health(group, True)
+    await group.resume()
+
+
+def _scenario(name: str, summary: str, cycle: Cycle, **more: object) -> Scenario:
+    settings = {"needs": _NEEDS, "kills_group": True, "default_cycles": 1} | more
+    return Scenario(name, summary, (FAULT,), cycle=cycle, **settings)  # type: ignore[arg-type]
+
+
+FAILURES = (
+    _scenario(
+        "failed-update",
+        "a paused update raises on one rank; later calls and requests must fail with that error",
+        functools.partial(_failed_update, True),
+    ),
+    _scenario(
+        "failed-update-unpaused",
+        "the same, with no pause",
+        functools.partial(_failed_update, False),
+    ),
+    _scenario(
+        "failed-update-servers",
+        "the same, where each rank has its own server",
+        _failed_update_of_one_server,
+        needs=(Feature.TOKEN_REFERENCE, Feature.SEPARATE_SERVERS, Feature.RESTARTS),
+    ),
+    _scenario(
+        "lost-step-error",
+        "a worker that does not reply raises in a step; the requests must fail with its error",
+        _lost_step_error,
+        least_tp=2,
+    ),
+    _scenario(
+        "orphaned-node",
+        "the head node is killed while the group is idle; the headless node must end",
+        _orphaned_node,
+        needs=(Feature.GATES, Feature.HEADLESS_NODE, Feature.RESTARTS),
+    ),
+    _scenario(
+        "forward-during-update",
+        "an update of several calls meets a running group; no forward may run within it",
+        _forward_during_update,
+        needs=_LIGHT,
+        kills_group=False,
+    ),
+    _scenario(
+        "unfinished-update",
+        "an update is never finished; requests must fail and say so, until it is",
+        _unfinished_update,
+        needs=_LIGHT,
+        era=Era(since=Change.UPDATE_STAGED),
+    ),
+    _scenario(
+        "retried-wake",
+        "a wake-up fails on one rank while requests wait, and is retried",
+        _retried_wake,
+        needs=(Feature.GATES, Feature.FRONT_END, Feature.SLEEP, Feature.TOKEN_REFERENCE),
+        kills_group=False,
+        default_cycles=3,
+    ),
+    _scenario(
+        "local-error",
+        "local RPCs raise on one rank, and a later update is slow; the group must go on serving",
+        _local_error,
+        needs=_LIGHT,
+        kills_group=False,
+    ),
+)
