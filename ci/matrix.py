@@ -21,10 +21,10 @@ _ARMS = {"overlay": ["--all"], "stock": [hazard.id for hazard in HAZARDS]}
 _OF_RUNNER = [h.id for h in HAZARDS if Feature.MODEL_RUNNER in SCENARIOS[h.id].needs]
 
 
-def run_arm(python: str, arm: str, only: str | None, out: Path) -> dict[str, str]:
+def run_arm(python: str, arm: str, only: list[str] | None, out: Path) -> dict[str, str]:
     """The light worker takes all that it can."""
-    light = [word for word in ([only] if only else _ARMS[arm]) if word not in _OF_RUNNER]
-    real = [name for name in _OF_RUNNER if only in (None, name)]
+    light = [word for word in only or _ARMS[arm] if word not in _OF_RUNNER]
+    real = [name for name in _OF_RUNNER if not only or name in only]
     verdicts: dict[str, str] = {}
     for worker, words in (("light", light), ("real", real)):
         if words:
@@ -64,7 +64,7 @@ def record(release: str, arm: str, verdicts: dict[str, str], commit: str, *, par
 
 
 def run_release(
-    release: str, commit: str, out: Path, arms: Iterable[str] = _ARMS, only: str | None = None
+    release: str, commit: str, out: Path, arms: Iterable[str] = _ARMS, only: list[str] | None = None
 ) -> bool:
     """Whether the overlay held."""
     make_env = [sys.executable, str(CHECKOUT / "scripts" / "make_env.py"), release]
@@ -80,7 +80,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("releases", nargs="*", help="default: the last of each minor")
     parser.add_argument("--arm", choices=_ARMS, help="run only this one")
-    parser.add_argument("--scenario", help="run only this one, and keep the other results")
+    parser.add_argument(
+        "--scenario", action="append", help="run only these; keep the other results"
+    )
     options = parser.parse_args()
     out = CHECKOUT / "rankstep-runs" / time.strftime("matrix-%Y%m%d-%H%M%S")
     commit, arms = current_commit(), [options.arm] if options.arm else list(_ARMS)

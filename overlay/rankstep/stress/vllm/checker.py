@@ -181,7 +181,8 @@ class Checker:
         wanted = request.event["max_tokens"]
         if outcome == "complete" and len(tokens) != wanted:
             self._violate(f"{name} completed with {len(tokens)} of {wanted} tokens")
-        elif outcome == "aborted" and not request.may_abort:
+        # When an engine dies, vLLM ends the others, which abort their requests.
+        elif outcome == "aborted" and not (request.may_abort or self.begin.get("kills")):
             self._violate(f"{name} was aborted, though no call asked for that")
         elif outcome == "rejected" and not request.met_pause:
             self._violate(f"{name} was rejected, though the group was not paused")

@@ -58,7 +58,11 @@ def _unless_in_trouble(method: Method) -> Method:
             return await method(self, *args, **kwargs)
         if error := error_of_trouble(client):
             raise error
-        result = await method(self, *args, **kwargs)
+        try:
+            result = await method(self, *args, **kwargs)
+        except Exception as failure:
+            explain(client, failure)
+            raise
         # The news may have come while the request was being prepared.
         if error := error_of_trouble(client):
             raise error

@@ -27,6 +27,7 @@ _RELIED_ON = REPORT_DEATH.relies_on
 _MARK = "rankstep: "
 # For the lookouts to say which process a lost connection led to.
 _NEWS_SECONDS = 2.0
+_LOST_WORKER = re.compile("failed: (cancelled|Executor failed)")
 
 
 def is_in_force(client: CoreClient, fix: Fix) -> bool:
@@ -93,7 +94,7 @@ def _name_rank(call_one_engine: Method) -> Method:
             if type(error) is not Exception or not kind_of(method):
                 raise
             where = f"on rank {int.from_bytes(engine, 'little')}"
-            if LOST_PEER.search(str(error)):
+            if LOST_PEER.search(str(error)) or _LOST_WORKER.search(str(error)):
                 await asyncio.sleep(_NEWS_SECONDS)
                 if cause := error_of_trouble(self, for_calls=True):
                     raise cause from error

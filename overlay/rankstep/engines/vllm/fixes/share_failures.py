@@ -81,12 +81,10 @@ def _then_start_lookout(init: Method) -> Method:
         init(self, *args, **kwargs)
         if not agreed(self, SHARE_FAILURES.name):
             return
-        # A lone worker's error reaches its engine by itself.
-        if self.vllm_config.parallel_config.world_size > 1:
-            try:
-                guard_workers(self)
-            except Exception as error:
-                say(f"a worker's error in a step may go unheard: {error!r}")
+        try:
+            guard_workers(self)
+        except Exception as error:
+            say(f"a worker's error in a step may go unheard: {error!r}")
         lookout = state_of(self).lookout = Lookout(self)
         self.collective_rpc = _watch_calls(self, lookout, self.collective_rpc)
         self.run_busy_loop = _watch_loop(lookout, self.run_busy_loop)

@@ -34,6 +34,8 @@ _FIXED = {
     **OFFLINE,
     "CUDA_VISIBLE_DEVICES": "",
     "RANKSTEP_PEER_TIMEOUT": str(PEER_SECONDS),
+    # The same limit, for a vLLM that has the patches.
+    "VLLM_FAILED_RPC_TIMEOUT_SECONDS": str(PEER_SECONDS),
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_COLOR": "0",
     "VLLM_LOOPBACK_IP": "127.0.0.1",

@@ -40,7 +40,8 @@ async def load_all_ranks(group: Group) -> None:
 def expect_errors(group: Group, *words: str) -> None:
     """Of the calls and requests that have failed since the last such check."""
     group.expect(group.errors, f"nothing has failed, with {words} or otherwise")
-    for error in group.errors:
+    # The patches only end the wait.
+    for error in group.errors if group.runs("share-failures") else ():
         group.expect(all(word in error for word in words), f"an error lacks {words}: {error}")
     group.errors.clear()
 

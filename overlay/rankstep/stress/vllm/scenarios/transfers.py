@@ -90,7 +90,7 @@ async def _trainer_fails(fault: str, group: Group, _: random.Random) -> None:
     transfer.tell_trainer("fault", fault)
     group.reached(FAULT)
     await soon(group, transfer.update(**ANY_ERROR))
-    expect_errors(group, "rank", "update_weights", "trainer")
+    group.expect(all("trainer" in e for e in group.errors), f"no trainer in {list(group.errors)}")
     await soon(group, group.drain())
     await expect_health(group, False)
     expect_errors(group, "rank", "update_weights")

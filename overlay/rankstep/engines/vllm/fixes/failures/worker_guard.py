@@ -1,4 +1,7 @@
-"""Makes each worker tell the group when a step raises. Upstream hears only the one that replies."""
+"""Makes each worker tell the group when a step raises.
+
+Upstream hears only the worker that replies, and under async scheduling may drop even its error.
+"""
 
 from __future__ import annotations
 

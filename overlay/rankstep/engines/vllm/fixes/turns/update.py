@@ -9,7 +9,9 @@ STARTS = ("start_weight_update", "start_draft_weight_update")
 _RECEIVE, _FINISH, _RELOAD = "update_weights", "finish_weight_update", "reload_weights"
 STAGES = (*STARTS, _RECEIVE, _FINISH, _RELOAD)
 # Upstream's own checks, which come before any weight is touched.
-_REFUSED = re.compile("not configured|not initialized|Invalid update_info|must be called before")
+_REFUSED = re.compile(
+    "eight transfer not (configured|initialized)|Invalid update_info|must be called before"
+)
 
 
 class WeightUpdate:

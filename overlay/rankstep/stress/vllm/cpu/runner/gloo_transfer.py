@@ -66,7 +66,11 @@ class GlooTransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
 
     def receive_weights(self, info: GlooUpdateInfo, load_weights: Any = None) -> None:
         for name, shape in zip(info.names, info.shapes, strict=True):
-            dist.broadcast(weight := torch.empty(shape), group=self._group, group_src=0)
+            try:
+                dist.broadcast(weight := torch.empty(shape), group=self._group, group_src=0)
+            except ValueError as error:
+                # Torch fails as it logs an error of a group that it has not made.
+                raise _first_of(error) from None
             (load_weights or self.model.load_weights)([(name, weight)])
 
     # Older releases leave these two to the worker.
@@ -88,6 +92,10 @@ class GlooTransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
     @staticmethod
     def trainer_send_weights(*_: object) -> None:
         raise NotImplementedError("trainer.py sends them")
+
+
+def _first_of(error: BaseException) -> BaseException:
+    return _first_of(error.__context__) if error.__context__ else error
 
 
 def register() -> None:
