@@ -120,6 +120,13 @@ def test_three_ranks_wait_for_a_fourth(last, state, words):
     assert words in finding.summary
 
 
+def test_the_end_of_a_long_piece_of_work_is_no_stall():
+    resting = worker(3, BEHIND)
+    has_compiled = replace(resting, now=replace(resting.now, beat=50, worked=49))
+    has_loaded = worker(3, log("ep", *TWO, done=True), place="idle", still=0)
+    assert [judge(*WAITING, w).state.value for w in (has_compiled, has_loaded)] == ["slow"] * 2
+
+
 def test_a_majority_makes_the_rank_that_is_ahead_the_culprit():
     others = [worker(n, BEHIND, log("cpu", *ONE)) for n in range(3)]
     assert judge(*others, worker(3, log("ep", *TWO))).culprits == [[3, 0]]

@@ -48,6 +48,7 @@ class _Process:
     stack: list[Frame]
     signature: object
     doing: str = ""
+    active_at: float = 0.0
 
 
 class LiveStacks:
@@ -123,8 +124,7 @@ class LiveStacks:
             number = _read_number(frames, *role.numbered_by)
             known = _Process(pid, engine, role, number, CpuMeter(pid, pid), now, stack, signature)
             self._processes[pid] = known
-        if has_moved := known.signature != signature:
-            known.since = now
+        has_moved = known.signature != signature
         if (
             not doing
             and role.place != STARTING
@@ -132,6 +132,9 @@ class LiveStacks:
         ):
             doing = COMPILES
         known.doing = doing or known.meter.tell(has_moved)
+        if has_moved or known.doing in activity.WORK:
+            known.active_at = now
+        known.since = now if has_moved else known.since
         known.role, known.stack, known.signature = role, stack, signature
         return True
 
@@ -163,6 +166,7 @@ class LiveStacks:
 
     def _as_record(self, each: _Process) -> Record:
         still = min(int((time.monotonic() - each.since) / BEAT_SECONDS), 10 * STALLED_BEATS)
+        rested = int((time.monotonic() - each.active_at) / BEAT_SECONDS)
         role, site = each.role, activity.site_of(each.stack)
         engine = self._processes.get(process.parent_of(each.pid)) if role.is_worker else each
         lines = [f'  File "{f.file}", line {f.line} in {f.function}' for f in each.stack]
@@ -182,7 +186,7 @@ class LiveStacks:
             mode=None,
             fixes=[],
             beat=0,
-            now=View(role.place, role.detail, 0, 0, still, 0, 0, {}, each.doing, site),
+            now=View(role.place, role.detail, 0, 0, still, 0, 0, {}, each.doing, site, rested, 0),
             stall=None,
             events=[],
             stacks="\n".join(lines),

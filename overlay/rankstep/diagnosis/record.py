@@ -85,7 +85,14 @@ class View:
     # Once it stands still: what its stack shows, and the line that it is at.
     doing: str = ""
     site: str = ""
+    # This view's beat, and the last at which it was seen to work while it stood still.
     beat: int = 0
+    worked: int | None = None
+
+    @property
+    def rested(self) -> int:
+        """The beats for which it has neither moved nor worked."""
+        return self.still if self.worked is None else min(self.still, self.beat - self.worked)
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,8 @@ class _Standstill:
         first = divergences[0] if divergences else None
         raiser, error = self._first_error()
         state = self._state(divergences, raiser, error)
-        lines, seconds = self.lines(), self.beats * BEAT_SECONDS
+        lines = self.lines()
+        seconds = (self.beats if state is State.SLOW else self._shortest()) * BEAT_SECONDS
         raised = describe_error(raiser, error) if raiser else ""
         if state is State.SLOW:
             return Finding(
@@ -125,7 +126,10 @@ class _Standstill:
         return State.STALLED if is_stalled else State.SLOW
 
     def _shortest(self) -> int:
-        return min(actor.view.still for actor in self.actors)
+        # A worker that has just become idle is ahead of its peers' records.
+        if any(worker.view.still < STALL_BEATS for worker in self.workers):
+            return 0
+        return min(actor.view.rested for actor in self.actors)
 
     def _first_error(self) -> tuple[Worker | None, Event]:
         """One that every worker has raised has parted none from the others."""

@@ -18,7 +18,7 @@ from pathlib import Path
 from rankstep import __version__
 from rankstep.patching.ledger import Ledger, say
 from rankstep.recorder import process
-from rankstep.recorder.activity import Sampler
+from rankstep.recorder.activity import WORK, Sampler
 from rankstep.recorder.record_file import SUFFIX, WORKER_SUFFIX, RecordWriter
 
 BEAT_SECONDS = 0.5
@@ -59,6 +59,7 @@ class Recorder:
         }
         self.beat = self.still_beats = self.useless_beats = 0
         self._sampler, self._activity = Sampler(), ("", "")
+        self._worked_at = 0
         self._path = self._due_path()
         self._seen = self.moves, self.useful_steps
         self._last_useful_step = 0
@@ -133,6 +134,7 @@ class Recorder:
             # The children of a process that starts are its workers.
             seconds = (self.still_beats + 1) * BEAT_SECONDS * (self.place != STARTING)
             self._activity = self._sampler.look(seconds)
+            self._worked_at = self.beat if self._activity[0] in WORK else self._worked_at
         if self.still_beats == STALL_BEATS and self.place != IDLE:
             self._stacks = _dump_stacks()
         elif self._stall and self._stall["steps"] != self.steps:
@@ -152,6 +154,7 @@ class Recorder:
             "doing": self._activity[0] * stalled,
             "site": self._activity[1] * stalled,
             "beat": self.beat,
+            "worked": self._worked_at,
         }
         # Kept for afterwards: the timeout that ends a hang also moves the rank out of its place.
         if stalled and (self.place != IDLE or not self._stall or self._stall["place"] == IDLE):

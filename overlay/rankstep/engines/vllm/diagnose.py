@@ -46,7 +46,6 @@ class _EngineFacts(TypedDict, total=False):
     asleep: bool
     separate_servers: bool | None
     failed_workers: list[int]
-    held_requests: int
     trouble: str
     awaits: str
     awaits_seconds: float
@@ -106,9 +105,6 @@ def _judge_loops(records: list[Record]) -> Finding:
         return Finding(State.IDLE, "no rank has work")
     # A rank that cannot be seen may be the one with work.
     if len(records) == records[0].size and all(_spins(record) for record in records):
-        if held := [record.rank for record in records if record.fact("held_requests")]:
-            who = say_of(held, "has", "have")
-            return Finding(State.SLOW, f"{who} requests that wait for a KV transfer or a grammar")
         count = min(record.now.barren_steps for record in records)
         summary = f"all ranks have run {count} dummy batches, and none a real one"
         return Finding(State.SPINNING, summary, name_spinning(records))

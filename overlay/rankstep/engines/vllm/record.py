@@ -234,7 +234,9 @@ class Watcher:
 
     def _read_facts(self, stalled: bool) -> dict[str, object]:
         engine, parallel = self._engine, self._engine.vllm_config.parallel_config
-        sequencer, is_barren = state_of(engine).sequencer, self.recorder.useless_beats > STALL_BEATS
+        if self.recorder.useless_beats > STALL_BEATS and _holds_requests(engine):
+            self.recorder.useful_steps += 1
+        sequencer = state_of(engine).sequencer
         lookout = state_of(engine).lookout
         awaits, seconds = sequencer.longest_wait() if sequencer else ("", 0.0)
         return {
@@ -251,7 +253,6 @@ class Watcher:
             "separate_servers": parallel.data_parallel_external_lb
             or parallel.data_parallel_hybrid_lb,
             "failed_workers": _failed_workers(engine) if stalled else [],
-            "held_requests": _count_held_requests(engine) if is_barren else 0,
             "trouble": lookout.trouble.summary if lookout and lookout.trouble else "",
             "awaits": awaits,
             "awaits_seconds": round(seconds, 1),
@@ -279,10 +280,10 @@ def watch_for_hangs(recorder: Recorder) -> None:
         HangEnder(recorder).start()
 
 
-def _count_held_requests(engine: EngineCore) -> int:
-    """Those that wait for a KV transfer or a grammar, while their rank runs dummy batches."""
+def _holds_requests(engine: EngineCore) -> bool:
+    """Dummy batches serve a purpose while a request waits for a KV transfer or a grammar."""
     requests = list(getattr(engine.scheduler, "requests", {}).values())
-    return sum(each.status.name.startswith(("WAITING_FOR", "FINISHED")) for each in requests)
+    return any(each.status.name.startswith(("WAITING_FOR", "FINISHED")) for each in requests)
 
 
 def _failed_workers(engine: EngineCore) -> list[int]:
