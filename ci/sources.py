@@ -24,7 +24,7 @@ from make_env import bootstrap_uv, environments_folder, install
 from releases import every_release
 
 _WANTED = re.compile(
-    r"vllm/(v1/(engine|executor|core/sched)/\w+|config/parallel|envs"
+    r"vllm/(v1/(engine|executor|core/sched)/\w+|config/parallel|envs|__init__"
     r"|v1/worker/(worker_base|gpu_worker|gpu_model_runner))\.py"
 )
 
