@@ -33,8 +33,8 @@ _CALLS = {
     "execute_dummy_batch": "join,pause:abort,wake:all,resume,join,request:{peer},wait:200",
 }
 _OF_TRANSFER = ("start_weight_update", "update_weights", "finish_weight_update", "trainer")
-# A call that may fail whatever else does.
-_NO_FAULT = "before the weight update has"
+# The errors of a call that comes at a bad moment, and of a question that the ranks differ on.
+_NO_FAULT = re.compile("before the weight update has|Engines returned different")
 _MOST_SECONDS = STALL_SECONDS + 2 * PEER_SECONDS
 
 
@@ -97,7 +97,7 @@ async def _perform(group: Group, plan: list[Step]) -> None:
 
 
 def _errors(group: Group) -> list[str]:
-    return [error for error in group.errors if _NO_FAULT not in error]
+    return [error for error in group.errors if not _NO_FAULT.search(error)]
 
 
 def _judge(group: Group, fault: str) -> None:

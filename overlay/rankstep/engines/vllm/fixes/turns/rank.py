@@ -42,6 +42,10 @@ class EngineRank:
         self.awaits_outcomes = False
         # Up to 0.20: whether all ranks were sent a sleep, and have not met since.
         self.has_slept = False
+        # Whether the last pause lets requests finish.
+        self.drains = False
+        # Why the last wake-up failed on this rank, if it did.
+        self.wake_error = ""
         # Set by a pause that a resume must not overlap.
         self.stopping = False
         # Whether that pause is a sleep, which ends in the release of the memory.
@@ -54,14 +58,9 @@ class EngineRank:
 
     @property
     def is_halted(self) -> bool:
-        """A paused rank serves no request, and may have to step to its vote."""
-        update, state = self.update, self.engine.scheduler.pause_state
-        return (
-            update.is_common
-            and update.is_incomplete
-            and state.name == "UNPAUSED"
-            and self.agenda.is_open
-        )
+        """A rank that is paused and drains nothing may have to step to its vote."""
+        may_serve = self.drains or self.engine.scheduler.pause_state.name == "UNPAUSED"
+        return self.update.bars_forwards and may_serve and self.agenda.is_open
 
     def run(self, message: Message) -> None:
         """Hand it to upstream, which also answers it."""

@@ -70,6 +70,10 @@ class Sequencer:
         awaited = "a call that its peers were sent" if self._due else self._rank.meetings.awaited
         return awaited, (now - self._waiting_since) * bool(awaited)
 
+    @property
+    def bars_forwards(self) -> bool:
+        return self._rank.update.bars_forwards
+
     def why_halted(self) -> tuple[str, str] | None:
         """Why no request can be served until a further call comes. Any thread may ask."""
         rank = self._rank
@@ -78,7 +82,8 @@ class Sequencer:
         if failure := rank.update.failure:
             return f"the weights are half updated, because {failure[0]}", failure[1]
         never_came = "a weight update was started, and finish_weight_update has not come"
-        return (never_came, "") if rank.is_halted else None
+        is_paused = self._engine.scheduler.pause_state.name != "UNPAUSED"
+        return (never_came, "") if rank.is_halted and not is_paused else None
 
     def _sit_out_update(self) -> bool:
         """Upstream's loop would step as soon as it had control."""

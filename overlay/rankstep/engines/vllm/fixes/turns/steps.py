@@ -74,9 +74,12 @@ def _conclude_rpc(rank: EngineRank, call: Message, error: str) -> None:
 
 def _pause(rank: EngineRank, call: Message) -> Waiting:
     engine = rank.engine
-    drains = call.mode == "wait" and engine.scheduler.pause_state.name != "PAUSED_NEW"
-    if drains and call.pauses and rank.update.is_incomplete and rank.update.is_common:
-        raise RuntimeError("rankstep: no request can finish before the weight update has")
+    if call.pauses and call.mode != "wait":
+        rank.drains = False
+    elif call.pauses and engine.scheduler.pause_state.name != "PAUSED_NEW":
+        if rank.update.bars_forwards:
+            raise RuntimeError("rankstep: no request can finish before the weight update has")
+        rank.drains = True
     if not pauses_by_vote(engine):
         rank.has_slept |= call.releases_memory and bool(call.ticket)
         if call.releases_memory and not (call.ticket and rank.agenda.in_wave):
@@ -131,8 +134,10 @@ def _wake(rank: EngineRank, call: Message) -> Waiting:
             result = engine.wake_up(*call.args)
     except Exception as error:
         # The caller hears whichever rank answers first, so all tell it the cause.
-        rank.meetings.refuse(call.ticket, str(error))
+        rank.wake_error = str(error)
+        rank.meetings.refuse(call.ticket, rank.wake_error)
         raise
+    rank.wake_error = ""
     yield from _meet_for_barrier(rank, call)
 
     def resume_if_awake(*_: object) -> object:
@@ -169,6 +174,8 @@ def _cannot(rank: EngineRank, verb: str) -> str:
     return (
         f"rankstep: rank {rank.engine.dp_rank} cannot {verb}, so no rank has. "
         "A sleep or a wake-up has failed on some ranks, or has been sent only to some"
+        + f": {rank.wake_error}"
+        * bool(rank.wake_error)
     )
 
 

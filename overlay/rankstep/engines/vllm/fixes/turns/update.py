@@ -25,8 +25,8 @@ class WeightUpdate:
         self.failure: tuple[str, str] | None = None
 
     @property
-    def is_incomplete(self) -> bool:
-        return self.is_open or bool(self.failure)
+    def bars_forwards(self) -> bool:
+        return self.is_common and (self.is_open or bool(self.failure))
 
     def follow(self, method: str, errors: Mapping[int, str]) -> None:
         """`errors` has each rank that ran the call, and is empty for those where it went well."""
