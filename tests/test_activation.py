@@ -10,7 +10,7 @@ from support import CHECKOUT, MAIN, NEWEST, environment, python_with, run
 from warm_python import warm_python
 
 ALL_WRAPPED = {
-    "DPEngineCoreProc.__init__": ["agree", "fresh-replies"],
+    "DPEngineCoreProc.__init__": ["agree", "fresh-replies", "share-failures"],
     "DPEngineCoreProc._initialize_kv_caches": ["agree"],
     "DPEngineCoreProc._handle_client_request": ["announce", "sleep-guard", "take-turns"],
     "DPEngineCoreProc._process_input_queue": ["take-turns"],
@@ -19,10 +19,18 @@ ALL_WRAPPED = {
     "DPEngineCoreProc.reset_prefix_cache": ["keep-token"],
     "DPEngineCoreProc.resume_scheduler": ["sleep-guard"],
     "DPAsyncMPClient.__init__": ["roll-call", "no-first-req"],
-    "DPAsyncMPClient._call_utility_async": ["roll-call", "no-first-req", "report-death"],
-    "DPLBAsyncMPClient.call_utility_async": ["tickets"],
+    "DPAsyncMPClient._call_utility_async": [
+        "roll-call",
+        "no-first-req",
+        "report-death",
+        "name-failures",
+    ],
+    "DPAsyncMPClient.call_utility_async": ["name-failures"],
+    "DPEngineCoreProc.execute_dummy_batch": ["whole-updates"],
+    "DPLBAsyncMPClient.call_utility_async": ["tickets", "name-failures"],
 }
 INDEPENDENT = {"agree", "roll-call", "keep-token", "device-idle", "fresh-replies", "report-death"}
+INDEPENDENT |= {"share-failures", "name-failures"}
 NO_HOOK = "import rankstep.boot as boot; sys.meta_path.remove(boot._FINDER)"
 LOAD_PLUGINS = "import vllm.plugins; vllm.plugins.load_general_plugins()"
 REPLACE = "core.DPEngineCoreProc._handle_client_request = lambda *_: None"

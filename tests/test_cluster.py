@@ -7,11 +7,13 @@ import pytest
 
 from rankstep.stress.history import read_events
 from rankstep.stress.options import Options
+from rankstep.stress.target import Feature
 from rankstep.stress.vllm.layout import Layout
 from rankstep.stress.vllm.scenarios import SCENARIOS
 from support import MAIN, NEWEST, OLDEST, rankstep
 
 pytestmark = pytest.mark.engine
+OF_RUNNER = [name for name, each in SCENARIOS.items() if Feature.MODEL_RUNNER in each.needs]
 
 
 def stress(out, *arguments, status, **keywords):
@@ -32,7 +34,7 @@ def waits_of(result):
 
 def test_overlay_holds_in_every_scenario(tmp_path):
     results = stress(tmp_path, "--all", release=NEWEST, status=0, RANKSTEP="strict")
-    unfit = {"idle-node-death", "dummy-spoils-cache"}
+    unfit = {"idle-node-death", *OF_RUNNER}
     assert {scenario for _, scenario in results} == set(SCENARIOS) - unfit
     assert results["overlay", "hammer"]["tokens_checked"] > 0
     events = read_events(tmp_path / "overlay/hammer/history.jsonl")
@@ -42,7 +44,9 @@ def test_overlay_holds_in_every_scenario(tmp_path):
 # The matrix has all scenarios on all releases.
 def test_overlay_holds_where_pauses_have_no_vote(tmp_path):
     alike = [name for name, s in SCENARIOS.items() if s.layout(Options((), ())) == Layout()]
-    chosen = [n for n in alike if not SCENARIOS[n].kills_group and n != "dummy-spoils-cache"]
+    chosen = [
+        n for n in alike if not SCENARIOS[n].kills_group and n not in (*OF_RUNNER, "local-error")
+    ]
     results = stress(tmp_path, *chosen, "idle-node-death", status=0, RANKSTEP="strict")
     assert len(results) > 20
 

@@ -13,7 +13,7 @@ from rankstep.stress.vllm.cpu.environment import prepare
 from support import CHECKOUT, MAIN, NEWEST, python_with, run
 
 pytestmark = pytest.mark.engine
-CLIENT_FIXES = ["report-death", "tickets"]
+CLIENT_FIXES = ["fail-requests", "name-failures", "report-death", "tickets"]
 RELEASED = "6a71949"
 
 

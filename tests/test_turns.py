@@ -220,10 +220,11 @@ def test_rank_that_comes_as_its_peers_give_up_pauses_with_all_or_none(shape, lat
         assert len(group.join(seconds=PEER_TIMEOUT + 1)) in (0, group.size)
 
 
-@given(voting_shapes, st.booleans())
+@given(shapes, st.booleans())
 def test_wake_that_fails_on_one_rank_fails_on_all_and_can_be_retried(shape, retries_at_once):
     with simulate(**shape) as group:
         group.join(group.call("sleep", 1, "abort"))
+        group.request(0, 9)
         group.engines[-1].wake_failures = 1
         failing = group.call("wake_up")
         if not retries_at_once:
@@ -234,6 +235,39 @@ def test_wake_that_fails_on_one_rank_fails_on_all_and_can_be_retried(shape, retr
         assert ["no room" in error for error in group.join(failing)] == [True] * group.size
         group.request(0, 9)
         group.settle()
+
+
+@given(shapes, st.booleans())
+def test_no_forward_runs_until_an_update_is_whole(shape, fails_once):
+    stages = ("start_weight_update", "update_weights", "finish_weight_update")
+    with simulate(**shape) as group:
+        group.request(0, 40)
+        group.engines[-1].failing_rpcs |= {stages[1]} if fails_once else set()
+        calls = []
+        for stage in stages * (1 + fails_once):
+            calls.append(group.call("collective_rpc", stage))
+            group.join(calls[-1])
+            group.request(len(calls) % group.size, 3)
+            group.wait(0.05)
+        group.settle()
+        for engine in group.engines:
+            assert len({forwards for name, forwards in engine.ran if name in calls}) == 1
+
+
+@given(shapes, st.booleans())
+def test_rank_whose_update_has_failed_enters_no_other_collective(shape, is_busy):
+    with simulate(**shape) as group:
+        group.request(0, 40 * is_busy + 1)
+        group.engines[-1].failing_rpcs.add("update")
+        failed, retried = (
+            group.call("collective_rpc", "update"),
+            group.call("collective_rpc", "update"),
+        )
+        group.wait(2)
+        answered = [
+            [bool(answer) for answer in group.answers[c].values()] for c in (failed, retried)
+        ]
+        assert answered == [[False] * (group.size - 1) + [True], [False] * group.size]
 
 
 @given(voting_shapes)

@@ -11,6 +11,8 @@ from simulated.scheduler import Queue
 Type = enum.Enum("Type", "ADD ABORT UTILITY START_DP_WAVE")
 State = enum.Enum("State", "UNPAUSED PAUSED_NEW PAUSED_ALL")
 RULES = ("announce", "local-repeat", "resume-guard", "sleep-guard", "take-turns", "hold")
+# The sequencer's parts of these. Their wrappers need a real executor.
+SWITCHES = ("share-failures", "whole-updates")
 STEPS_BETWEEN_VOTES = 4
 
 
@@ -44,6 +46,7 @@ class Engine:
         self.engines_running, self.current_wave, self.step_counter = False, 0, 0
         self.process_input_queue_block, self._idle_state_callbacks = True, []
         self.forwards = self.dummies_over_requests = self.wake_failures = 0
+        self.failing_rpcs = set()
         # The messages in the order in which they ran, each with the forwards before it.
         self.ran = []
 
@@ -120,6 +123,10 @@ class Engine:
         self.scheduler.left[request.name] = request.tokens
 
     def collective_rpc(self, what):
+        if what in self.failing_rpcs:
+            self.failing_rpcs.remove(what)
+            self._rankstep.rpc_error = "no room"
+            raise RuntimeError("no room")
         self.group.on_worker(self.dp_rank, what)
 
     def local_call(self):
@@ -193,7 +200,7 @@ def with_rules(base, rules):
     class Wrapped(base):
         def __init__(self, *args):
             super().__init__(*args)
-            self._rankstep = EngineState(agreed=frozenset(rules))
+            self._rankstep = EngineState(agreed=frozenset((*rules, *SWITCHES)))
 
     needs_votes = ("local-repeat", "resume-guard")
     for fix in FIXES:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from rankstep.engines.vllm.eras import ENGINE_MODULE
-from rankstep.engines.vllm.fixes.turns import brief_wait, meeting, sequencer, store
+from rankstep.engines.vllm.fixes.turns import brief_wait, meeting, outcomes, sequencer, store
 from rankstep.engines.vllm.fixes.turns.messages import with_ticket
 from simulated.engine import RULES, Engine, Type, VotingEngine, with_rules
 from simulated.scheduler import Future, Queue, Scheduler
@@ -185,7 +185,7 @@ def simulate(seed, size=2, votes=True, runs_ahead=False, rules=RULES):
     scheduler = Scheduler(seed)
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        for module in (brief_wait, meeting, sequencer):
+        for module in (brief_wait, meeting, outcomes, sequencer):
             enter(mock.patch.object(module, "time", scheduler.as_time()))
         threads = {
             "threading": scheduler.as_threading(),

@@ -87,9 +87,11 @@ class Sequencer:
 
     def _sit_out_update(self) -> bool:
         """Upstream's loop would step as soon as it had control."""
-        engine = self._engine
-        if not (self._rank.is_halted and engine.has_work()) or is_shutting_down(engine):
+        if not (self._rank.is_halted and self._engine.has_work()):
             return False
+        # No request can finish, so there is nothing to drain.
+        if is_shutting_down(self._engine):
+            raise SystemExit
         self._nap()
         return True
 
