@@ -53,14 +53,16 @@ def explain(client: CoreClient, error: BaseException) -> None:
 
 def _first_cause(client: CoreClient, told: str) -> str:
     """An engine that is killed tells no one, and its peers see only a lost connection."""
-    if told and not LOST_PEER.search(told):
-        return told
     manager = getattr(client.resources, "engine_manager", None)
     processes = getattr(manager, "processes", ()) if told or client.resources.engine_dead else ()
     killed = [each.name for each in processes if each.exitcode not in (None, 0, 1, -15)]
-    name = getattr(manager, "failed_proc_name", None) or next(iter(killed), "")
-    rank = re.sub(r"\D", "", name)
-    return f"the engine of rank {rank} has died" if rank and (name in killed or not told) else told
+    # From 0.20 upstream notes the first to have ended. It kills those that are stuck, too.
+    first = getattr(manager, "failed_proc_name", None)
+    if first in killed or not told or LOST_PEER.search(told):
+        name = first if first in killed or (first and not told) else next(iter(killed), "")
+        if rank := re.sub(r"\D", "", name or ""):
+            return f"the engine of rank {rank} has died"
+    return told
 
 
 def _fail_waiting_calls(client: CoreClient) -> None:
