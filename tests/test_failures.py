@@ -89,3 +89,13 @@ def test_board_gives_the_first_cause_and_forgets_what_is_mended():
     assert reader.first_failure_of("load") is None
     assert after(board.FATAL, 0, "", "a consequence", LOST) == "a consequence"
     assert after(board.FATAL, 1, "", "the cause", "no room") == "the cause"
+
+
+def test_what_a_rank_raises_after_it_has_lost_a_peer_is_no_first_cause():
+    log = Board(FakeStore())
+    lost = Entry(board.FATAL, 0, "step", "worker 0 has raised", "Connection reset by peer")
+    log.take(lost)
+    log.take(lost._replace(cause="shape mismatch"))
+    assert log.trouble == lost
+    log.take(death := Entry(board.FATAL, 0, "", "worker 1 of rank 0 has died"))
+    assert log.trouble == death

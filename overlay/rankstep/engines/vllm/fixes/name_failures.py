@@ -94,8 +94,8 @@ def _name_rank(call_one_engine: Method) -> Method:
         except Exception as error:
             explain(self, error)
             # Its peers refuse their calls when upstream ends them for one that has died.
-            if type(error) is Exception and self.resources.engine_dead:
-                raise error_of_trouble(self, for_calls=True) or error from None
+            if type(error) is Exception and (cause := error_of_trouble(self, for_calls=True)):
+                raise cause from error
             if type(error) is not Exception or not kind_of(method):
                 raise
             where = f"on rank {int.from_bytes(engine, 'little')}"

@@ -4,4 +4,4 @@ A test fails when the code in this folder no longer has the fingerprint below.
 `ci/pin_revision.py` writes both values.
 """
 
-REVISION, FINGERPRINT = 3, "92b05be210614ac6"
+REVISION, FINGERPRINT = 3, "a87f926415afea2c"

@@ -115,8 +115,8 @@ def _judge(group: Group, fault: str) -> None:
         words = ["trainer"]
     else:
         rank = int(where.partition(".")[0]) // group.layout.tp
-        words = [f"rank {rank}", INJECTED if kind == "raise" else ""]
-    is_named = any(all(word in error for word in words) for error in errors)
+        words = [f"rank {rank}", re.escape(INJECTED) if kind == "raise" else "has (died|gone)"]
+    is_named = any(all(re.search(word, error) for word in words) for error in errors)
     group.expect(is_named, f"no error has {words}: {errors[:3]}")
 
 

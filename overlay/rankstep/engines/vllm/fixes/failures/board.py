@@ -85,5 +85,11 @@ class Board:
 
 
 def _first(entries: list[Entry]) -> Entry | None:
-    """A lost connection is what the peers of the first to fail see."""
-    return min(entries, key=lambda entry: bool(LOST_PEER.search(entry.cause)), default=None)
+    """The peers of the first to fail see a lost connection, and then whatever follows from that."""
+    cut_off = set()
+    for entry in entries:
+        if LOST_PEER.search(entry.cause):
+            cut_off.add(entry.rank)
+        elif not entry.cause or entry.rank not in cut_off:
+            return entry
+    return next(iter(entries), None)
