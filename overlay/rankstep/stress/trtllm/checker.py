@@ -164,8 +164,13 @@ class TunerChecker:
                 self._violate(f"op {op.name}: rank {rank} has no tactic for {tokens} tokens")
             if op.must_split and result["timed"] >= script.TACTICS * len(picks):
                 self._violate(f"op {op.name}: rank {rank} timed every tactic, not its share")
-            if self._warm_up.all_cached and result["timed"]:
-                self._violate(f"op {op.name}: rank {rank} tuned again what the cache file holds")
+            # That fix takes its share without asking what the peers have.
+            asks = "deferred-sync" not in self.begin["processes"][0]["fixes"]
+            if self._warm_up.all_cached and result["timed"] and (asks or len(op.cached) == 1):
+                self._violate(f"op {op.name}: rank {rank} tuned again what a cache holds")
+            most = script.timings_on_stock(op, place, self._grid.tp)
+            if self._warm_up.like_stock and (made := result["timings"]) > most:
+                self._violate(f"op {op.name}: rank {rank} made {made} timings, and stock {most}")
 
 
 new_checker = TunerChecker

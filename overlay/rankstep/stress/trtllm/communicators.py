@@ -1,7 +1,7 @@
 """The ranks' collectives, under the names of upstream's `Distributed`.
 
-As there, the autotuner and the model share the host's communicator. Each channel of the device is
-a communicator of its own, so that ranks in different kernels wait for each other.
+As there, the autotuner and the model share the host's communicator. The device's collectives are
+gloo's under every launcher, because a rank that waits for a real device is in no MPI call.
 """
 
 from __future__ import annotations
@@ -16,23 +16,26 @@ import torch.distributed
 from rankstep.stress.trtllm.grid import Grid, Mapping
 
 
+def own_group(grid: Grid, mapping: Mapping, members: str) -> Any:
+    """A new group of this rank's `stage` or `tp_group`. All ranks have to ask for theirs."""
+    groups = sorted({tuple(getattr(Mapping(grid, rank), members)) for rank in range(grid.size)})
+    made = {ranks: torch.distributed.new_group(list(ranks)) for ranks in groups}
+    return made[tuple(getattr(mapping, members))]
+
+
 class MPIDist:
     """The collectives over MPI."""
 
-    def __init__(self, grid: Grid, mapping: Mapping, channels: int) -> None:
+    def __init__(self, grid: Grid, mapping: Mapping) -> None:
         from mpi4py import MPI
 
-        self._world, self._in_place = MPI.COMM_WORLD, MPI.IN_PLACE
+        self._world = MPI.COMM_WORLD
         self._harness = self._world.Dup()
         self.tp_comm = self._world.Split(mapping.tp_group[0])
         self._stage = self._world.Split(mapping.pp_rank) if grid.cp > 1 else self.tp_comm
-        self._channels = [self._stage.Dup() for _ in range(channels)]
 
     def between_warm_ups(self) -> None:
         self._harness.Barrier()
-
-    def all_reduce(self, tensor: torch.Tensor, channel: int) -> None:
-        self._channels[channel].Allreduce(self._in_place, tensor.numpy())
 
     def tp_barrier(self) -> None:
         self.tp_comm.Barrier()
@@ -56,25 +59,14 @@ class MPIDist:
 class TorchDist:
     """The collectives over torch.distributed, as under Ray."""
 
-    def __init__(self, grid: Grid, mapping: Mapping, channels: int) -> None:
-        everyone = [Mapping(grid, rank) for rank in range(grid.size)]
-
-        def own_group(members: str) -> Any:
-            groups = sorted({tuple(getattr(other, members)) for other in everyone})
-            made = {ranks: torch.distributed.new_group(list(ranks)) for ranks in groups}
-            return made[tuple(getattr(mapping, members))]
-
+    def __init__(self, grid: Grid, mapping: Mapping) -> None:
         self._first = mapping.stage[0]
         self._harness = torch.distributed.new_group()
-        self._tp = own_group("tp_group")
-        self._stage = own_group("stage") if grid.cp > 1 else self._tp
-        self._channels = [own_group("stage") for _ in range(channels)]
+        self._tp = own_group(grid, mapping, "tp_group")
+        self._stage = own_group(grid, mapping, "stage") if grid.cp > 1 else self._tp
 
     def between_warm_ups(self) -> None:
         torch.distributed.barrier(self._harness)
-
-    def all_reduce(self, tensor: torch.Tensor, channel: int) -> None:
-        torch.distributed.all_reduce(tensor, group=self._channels[channel])
 
     def tp_barrier(self) -> None:
         torch.distributed.barrier(self._tp)

@@ -18,9 +18,9 @@ _RANK = [sys.executable, "-m", "rankstep.stress.trtllm.rank"]
 
 
 def find_mpiexec() -> str | None:
-    """The one beside this Python comes first: it belongs to the `mpich` wheel."""
+    """Unless MPIEXEC names one, that of the `mpich` wheel comes first. It is beside this Python."""
     folders = [str(Path(sys.executable).parent), os.environ.get("PATH", "")]
-    return shutil.which("mpiexec", path=os.pathsep.join(folders))
+    return shutil.which(os.environ.get("MPIEXEC", "mpiexec"), path=os.pathsep.join(folders))
 
 
 def _serve(brief: dict[str, Any], rank: int | None = None) -> None:

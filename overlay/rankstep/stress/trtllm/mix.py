@@ -15,7 +15,28 @@ _Value = TypeVar("_Value")
 
 def draw_warm_up(rng: random.Random) -> WarmUp:
     ops = tuple(_draw_op(rng, f"op{number}") for number in range(rng.randint(2, 5)))
-    return WarmUp(ops, must_leave_together=True)
+    return WarmUp(ops, must_leave_together=True, runs_ahead=rng.random() < 0.5)
+
+
+def draw_healthy_warm_up(rng: random.Random) -> WarmUp:
+    """One that stock passes: the ranks differ only in their pace and in their cached calls."""
+    ops = []
+    for number in range(rng.randint(2, 5)):
+        strategy = rng.choice(("INDEPENDENT", "PARALLEL", "PARALLEL", "BROADCAST", "MERGE"))
+        cached = rng.choice((0, 16, TOKENS))
+        repeats = (0, 1, 2, 30) if cached and strategy != "MERGE" else (0,)
+        ops.append(
+            Op(
+                f"op{number}",
+                strategy,
+                tokens=(rng.choice((32, TOKENS, 100, 128)),),
+                cached=(cached,),
+                cached_calls=tuple(rng.choices(repeats, k=MAX_TP)),
+                late_seconds=tuple(rng.choices((0, 0.3), (20, 1), k=MAX_TP)),
+                then_all_reduce=rng.random() < 0.7,
+            )
+        )
+    return WarmUp(tuple(ops), like_stock=True, runs_ahead=rng.random() < 0.5)
 
 
 def _draw_op(rng: random.Random, name: str) -> Op:

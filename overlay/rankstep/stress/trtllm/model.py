@@ -44,8 +44,8 @@ class _Runner:
             model.run(op.nested, len(rows))
         # A tactic is a number of slices.
         product = torch.cat([part @ self._weights for part in rows.chunk(tactic + 2)])
-        if op.in_lockstep:
-            model.all_reduce(tactic + 1)
+        if op.in_lockstep and not op.on_subgroup:
+            device.STREAM.all_reduce(tactic + 1)
         extra = at(op.extra_microseconds, model.place)
         device.spend(script.microseconds(op.name, len(rows), tactic) + extra, model.measured)
         return product
@@ -69,6 +69,7 @@ class Model:
         self.measured = warm_up.measured
         if not warm_up.measured:
             self.tuner.warmup, self.tuner.repeat = 1, 3
+        self.tuner._profile_single_kernel = self._time_tactic
         self._tunables = {op.name: self._build(autotuner, op) for op in warm_up.all_ops()}
 
     def forward(self, tokens: int) -> None:
@@ -77,10 +78,13 @@ class Model:
             self._dist.recv_object(self.mapping.prev_pp_rank(), _ACTIVATION_TAG)
         for op in self._ops:
             self._record("op", op=op.name, facts=self._facts_before(op))
+            self._stay(at(op.late_seconds, self.place))
+            for _ in range(at(op.cached_calls, self.place)):
+                self.run(op, script.BUCKETS[0])
             for _ in range(at(op.calls, self.place)):
                 self.run(op, at(op.tokens, self.place))
             if op.then_all_reduce:
-                self.all_reduce(CHANNELS - 1)
+                device.STREAM.all_reduce(CHANNELS - 1, runs_ahead=self._warm_up.runs_ahead)
         if not self.mapping.is_last_pp_rank():
             self._dist.isend_object(tokens, self.mapping.next_pp_rank(), _ACTIVATION_TAG).wait()
         self._record("tuned")
@@ -90,11 +94,6 @@ class Model:
         counts = self._dist.tp_allgather(tokens)
         if any(type(count) is not int for count in counts):
             raise RuntimeError("the model's allgather paired with one of the autotuner")
-
-    def all_reduce(self, channel: int) -> None:
-        total = torch.ones(_HIDDEN)
-        self._dist.all_reduce(total, channel)
-        assert int(total[0]) == len(self.mapping.stage)
 
     def run(self, op: Op, tokens: int) -> None:
         runners, config = self._tunables[op.name]
@@ -117,9 +116,7 @@ class Model:
     def note_run(self, op: Op, tokens: int, tactic: int) -> None:
         self.counts[op.name]["runs"] += 1
         if op.name in self._choosing:
-            for _ in range(0 if self._timed[op.name] else round(op.compile_seconds * 10)):
-                time.sleep(0.1)
-                self._record("waiting")
+            self._stay(0 if self._timed[op.name] else op.compile_seconds)
             self._timed[op.name].add((tokens, tactic))
 
     def record_results(self) -> None:
@@ -127,6 +124,7 @@ class Model:
             op.name: {
                 "picks": self._picks(op),
                 "timed": len(self._timed[op.name]),
+                "timings": self.counts[op.name]["timings"],
                 "facts": {
                     fact: self.counts[op.name][fact] for fact in ("calls", "failures", "runs")
                 },
@@ -135,6 +133,15 @@ class Model:
             for op in outer.with_nested()
         }
         self._record("results", ops=ops)
+
+    def _time_tactic(self, *args: Any, **kwargs: Any) -> Any:
+        self.counts[self._choosing[-1]]["timings"] += 1
+        return type(self.tuner)._profile_single_kernel(self.tuner, *args, **kwargs)
+
+    def _stay(self, seconds: float) -> None:
+        for _ in range(round(seconds * 10)):
+            time.sleep(0.1)
+            self._record("waiting")
 
     def _build(self, autotuner: ModuleType, op: Op) -> tuple[list[Any], Any]:
         # The overlay knows the runner that communicates under PARALLEL by upstream's name.

@@ -25,7 +25,7 @@ from rankstep.stress.history import Writer
 from rankstep.stress.processes import confinement
 from rankstep.stress.processes.stacks import answer_with_stacks
 from rankstep.stress.trtllm import controls
-from rankstep.stress.trtllm.communicators import MPIDist, TorchDist
+from rankstep.stress.trtllm.communicators import MPIDist, TorchDist, own_group
 from rankstep.stress.trtllm.grid import MPI_LAUNCHERS, Grid, Mapping
 from rankstep.stress.trtllm.launch import OWN_WARM_UP
 from rankstep.stress.trtllm.meter import metered
@@ -46,7 +46,9 @@ class TunerRank:
         rank = self._join(rank)
         self._mapping = Mapping(self._grid, rank)
         kind = MPIDist if self._grid.launcher in MPI_LAUNCHERS else TorchDist
-        self._dist = kind(self._grid, self._mapping, CHANNELS)
+        self._dist = kind(self._grid, self._mapping)
+        channels = (own_group(self._grid, self._mapping, "stage") for _ in range(CHANNELS))
+        device.STREAM.channels = list(channels)
         if rank == brief["rank_without_overlay"]:
             os.environ["RANKSTEP"] = "off"
         self._import_engine(brief)
@@ -75,7 +77,7 @@ class TunerRank:
         if rank is None:
             from mpi4py import MPI
 
-            return int(MPI.COMM_WORLD.Get_rank())
+            rank = int(MPI.COMM_WORLD.Get_rank())
         store = f"file://{self._scratch}/store"
         torch.distributed.init_process_group("gloo", store, world_size=self._grid.size, rank=rank)
         return rank
@@ -84,7 +86,7 @@ class TunerRank:
         sys.path.insert(0, str(self._scratch))
         module, owner = home_of(brief["era"])
         if brief["installed"] and torch.cuda.is_available():
-            torch.cuda.set_device(self.number % torch.cuda.device_count())
+            device.use_gpu(self.number)
         else:
             device.replace_cuda()
         if not brief["installed"]:
@@ -133,7 +135,7 @@ class TunerRank:
         history.record("left", rank=self.number)
         # The next step of the engine's start.
         model.gather_token_counts(TOKENS)
-        model.all_reduce(CHANNELS - 1)
+        device.STREAM.all_reduce(CHANNELS - 1)
         model.record_results()
 
 

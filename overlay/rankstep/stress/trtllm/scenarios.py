@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from rankstep.engines.trtllm.hazards import HAZARDS
 from rankstep.stress.options import BENCH_SCENARIO, Options
 from rankstep.stress.trtllm.grid import Grid
-from rankstep.stress.trtllm.mix import draw_warm_up
+from rankstep.stress.trtllm.mix import draw_healthy_warm_up, draw_warm_up
 from rankstep.stress.trtllm.script import TACTICS, TOKENS, Op, WarmUp
 
 Cycle = Callable[[random.Random], list[WarmUp]]
@@ -99,6 +99,41 @@ _SCENARIOS = (
         "one rank times an op briefly, and so makes fewer nested calls",
         _once(Op("outer", "INDEPENDENT", extra_microseconds=(0, 1000), nested=_NORM), _GEMM),
         ("calls",),
+    ),
+    TunerScenario(
+        "extra-cached-call",
+        "one rank makes one more cached call, and then all miss",
+        _once(replace(_GEMM, cached=(16,), cached_calls=(1, 2)), like_stock=True),
+        ("calls",),
+    ),
+    TunerScenario(
+        "late-rank",
+        "a healthy rank comes late to each of three ops; the others have to wait",
+        _once(
+            *(Op(f"gemm-{s}", "PARALLEL", late_seconds=(0, s)) for s in (2.5, 1.3, 0.7)),
+            like_stock=True,
+        ),
+    ),
+    TunerScenario(
+        "merge-on-subgroup",
+        "only some ranks call a cached MERGE op",
+        _once(replace(_ALL_REDUCE, cached=_ALL, calls=(8, 0), on_subgroup=True), like_stock=True),
+        ("calls",),
+    ),
+    TunerScenario(
+        "healthy-mix",
+        "seeded warm-ups that stock passes; no rank may make more timings than there",
+        lambda rng: [draw_healthy_warm_up(rng)],
+        default_cycles=15,
+    ),
+    TunerScenario(
+        "hits-then-device",
+        "a rank hits 400 times and waits on its device; a late peer has to get its entries",
+        _once(
+            replace(_GEMM, cached=(TOKENS, 16), cached_calls=(400,), late_seconds=(0, 0.5)),
+            all_cached=True,
+        ),
+        ("hits",),
     ),
     _row("parallel-calls-differ", _once(replace(_GEMM, cached=_ALL, calls=(1, 3)), _MOE), "calls"),
     _row(

@@ -24,6 +24,10 @@ class Op:
     strategy: str
     tokens: tuple[int, ...] = (TOKENS,)
     calls: tuple[int, ...] = (2,)
+    # Calls that come first, with the fewest tokens.
+    cached_calls: tuple[int, ...] = (0,)
+    # How long the host is busy with something else before the first call.
+    late_seconds: tuple[float, ...] = (0.0,)
     # The cache holds the buckets up to this size beforehand: with a slow tactic where `stale`.
     cached: tuple[int, ...] = (0,)
     stale: tuple[bool, ...] = (False,)
@@ -34,6 +38,8 @@ class Op:
     # Real time that its first timed run takes, as if to compile.
     compile_seconds: float = 0.0
     communicates: bool = False
+    # Whether its collective needs no rank but those that call it.
+    on_subgroup: bool = False
     rank_in_key: bool = False
     # What its runner calls.
     nested: Op | None = None
@@ -61,6 +67,10 @@ class WarmUp:
     uses_cache_file: bool = False
     # Whether the checker demands that nothing is timed.
     all_cached: bool = False
+    # Whether the checker demands that no rank makes more timings than stock's rules give it.
+    like_stock: bool = False
+    # Whether the host goes on while the model's collectives wait, as on a GPU.
+    runs_ahead: bool = False
     # Whether it is a bare `autotune()` block, as in AutoDeploy, instead of the engine's warm-up.
     bare: bool = False
     # Whether the checker demands that no rank leaves while a peer still tunes.
@@ -82,6 +92,13 @@ def buckets_up_to(tokens: int) -> tuple[int, ...]:
 
 def bucket_of(tokens: int) -> int:
     return buckets_up_to(tokens)[-1]
+
+
+def timings_on_stock(op: Op, place: int, tp: int) -> int:
+    """The most that a rank makes, if all ranks have the same cache and the same tokens."""
+    sizes = {op.tokens[0], *buckets_up_to(op.tokens[0])} - set(buckets_up_to(op.cached[0]))
+    share = {"PARALLEL": -(-TACTICS // tp), "BROADCAST": 0 if place else TACTICS}
+    return len(sizes) * share.get(op.strategy, TACTICS)
 
 
 def fastest(op: str, tokens: int) -> int:

@@ -7,6 +7,7 @@ Upstream: NVIDIA/TensorRT-LLM#14240. Its later vote, `_needs_rank_agreement`, gi
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable
@@ -60,10 +61,11 @@ def _choose(
     if stage is None:
         with opened(None):
             return upstream()
+    stage.deputy.start()
     call = Call(tuner, custom_op, runners, tuning_config, inputs, upstream)
     stage.shared_ops[custom_op] = call.root_decides
     if call.strategy == "MERGE":
-        return choose_in_lockstep(stage.peers, call)
+        return choose_in_lockstep(stage, call)
     # The outer op's timings would suffer if a nested one ran with the best of only a share.
     if stage.deferring and not call.nested:
         return choose_deferred(stage, call)
@@ -104,7 +106,11 @@ def _note_profile(profile_runners: Method) -> Method:
     ) -> object:
         if call := current_call():
             call.profile_in_hand = call.keys_for(profile.get_opt_shapes())
-        return profile_runners(self, custom_op, runners, input_tensors, profile, *args, **kwargs)
+        stage = stage_of(self, self._dist, call_roll=False)
+        with stage.deputy.silenced() if stage else contextlib.nullcontext():
+            return profile_runners(
+                self, custom_op, runners, input_tensors, profile, *args, **kwargs
+            )
 
     return wrapper
 

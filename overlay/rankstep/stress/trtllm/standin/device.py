@@ -14,7 +14,36 @@ from rankstep.stress.trtllm.standin.absent import INERT
 
 # Whole numbers, so that equal costs give equal times.
 _microseconds = 0
-_INERT_CALLS = ("CUDAGraph", "current_stream", "graph", "stream", "synchronize", "empty_cache")
+_INERT_CALLS = ("CUDAGraph", "graph", "stream", "empty_cache")
+
+
+class _Stream:
+    """The collectives that the host has launched, and has not yet waited for."""
+
+    def __init__(self) -> None:
+        # Ranks on different channels wait for each other, as they do in different kernels.
+        self.channels: list[Any] = []
+        self._launched: list[Any] = []
+
+    def all_reduce(self, channel: int, *, runs_ahead: bool = False) -> None:
+        # A real stream runs one kernel after the other. Gloo does so only within a group.
+        if not runs_ahead:
+            self.synchronize()
+        self._launched.append(self.channels[channel].allreduce(torch.ones(8)))
+        # A GPU's own `synchronize` would not wait for it.
+        if not runs_ahead or torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            self.synchronize()
+
+    def query(self) -> bool:
+        return all(work.is_completed() for work in list(self._launched))
+
+    def synchronize(self, *_: object) -> None:
+        for work in self._launched:
+            work.wait()
+        self._launched = []
+
+
+STREAM = _Stream()
 
 
 class _CudaEvent:
@@ -34,11 +63,19 @@ def replace_cuda() -> None:
     replacements: dict[str, Any] = {
         **dict.fromkeys(_INERT_CALLS, INERT),
         "Event": _CudaEvent,
+        "current_stream": lambda *_: STREAM,
+        "synchronize": STREAM.synchronize,
         "get_device_name": lambda: "no GPU",
         "get_device_capability": lambda: (0, 0),
     }
     vars(torch.cuda).update(replacements)
     vars(torch.ops)["trtllm"] = INERT
+
+
+def use_gpu(index: int) -> None:
+    torch.cuda.set_device(index % torch.cuda.device_count())
+    is_idle: Any = torch.cuda.Stream.query
+    torch.cuda.Stream.query = lambda self: STREAM.query() and is_idle(self)  # type: ignore[method-assign]
 
 
 def spend(microseconds: int, in_real_time: bool = False) -> None:

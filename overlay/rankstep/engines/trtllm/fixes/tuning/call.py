@@ -107,10 +107,13 @@ class Call:
         return self.keys_for(self._shapes, mapped=True)
 
     @property
+    def afresh(self) -> bool:
+        """Upstream tunes such an op at each call, for the sake of the kernels that this compiles."""
+        return getattr(self.config, "exclude_from_cache", False)
+
+    @property
     def hit(self) -> bool:
-        # Upstream tunes such an op afresh, for the sake of the kernels that this compiles.
-        afresh = getattr(self.config, "exclude_from_cache", False)
-        return not afresh and self.has(self.looked_up)
+        return not self.afresh and self.has(self.looked_up)
 
     @cached_property
     def profiles(self) -> list[Profile]:

@@ -1,6 +1,6 @@
 """The vote for ops whose runners communicate. All ranks must time the same profiles, or none.
 
-They meet in the op's own collective anyway, so here waiting for every rank is safe.
+They meet in the op's own collective anyway, so here a rank that has hit waits too.
 """
 
 from __future__ import annotations
@@ -8,16 +8,21 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile, best_of
-from rankstep.engines.trtllm.fixes.tuning.peers import Peers, RanksDiverged
+from rankstep.engines.trtllm.fixes.tuning.peers import OP, RanksDiverged
+from rankstep.engines.trtllm.fixes.tuning.stage import Stage
 from rankstep.engines.trtllm.upstream import Entry, Shapes
 
 # Entries by shapes and the runner's place in the list, because a key may hold the rank.
 _Table = dict[tuple[Shapes, int], Entry]
 
 
-def choose_in_lockstep(peers: Peers, call: Call) -> object:
-    subject, hit = f"op {call.op}", call.hit
+def choose_in_lockstep(stage: Stage, call: Call) -> object:
+    peers, subject, hit = stage.peers, OP + call.op, call.hit
+    if hit and call.op in stage.ops_of_subgroups:
+        return call.answer()
     reports = peers.meet(subject, (hit, _table(call, [call.looked_up])), optional=hit)
+    if not reports:
+        stage.ops_of_subgroups.add(call.op)
     if all(its_hit for its_hit, _ in reports.values()):
         _adopt(call, [call.looked_up], (table for _, table in reports.values()))
         return call.answer()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import pickle
 import threading
@@ -14,6 +13,9 @@ from typing import Any
 from rankstep.engines.trtllm.fixes.tuning.mailbox import Mailbox
 from rankstep.engines.trtllm.fixes.tuning.progress import Progress
 
+RECEIVED = "received"
+# The subject of a meeting for an op begins so.
+OP = "op "
 _FAILED = "failed"
 _STATUS = "status"
 _NO_NAP_SECONDS = 0.005
@@ -39,63 +41,58 @@ class Peers:
         # What each rank's watchdog said last, and when that arrived.
         self.statuses: dict[int, tuple[float, Any]] = {}
         self._mailbox = mailbox
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._epoch = 0
-        self._meetings = itertools.count()
+        self._meetings = 0
         self._inbox: dict[tuple[int, Hashable], dict[int, Any]] = defaultdict(dict)
         self._closed: set[tuple[int, Hashable]] = set()
-        self._waiting_at: dict[int, tuple[int, Hashable] | None] = {}
+        # Called again and again during a wait, with the posts that have come for it.
+        self.while_waiting: Callable[[dict[int, Any]], None] = lambda _: None
 
     def new_epoch(self) -> None:
         """Forget the posts so far. All ranks do so at the same points, whatever happened before."""
-        with self._lock:
+        with self.lock:
             self._epoch += 1
-            self._meetings = itertools.count()
+            self._meetings = 0
             self._closed.clear()
             for address in [address for address in self._inbox if address[0] < self._epoch]:
                 del self._inbox[address]
 
-    def post(self, tag: Hashable, payload: object, *, waits: bool = False) -> None:
-        with self._lock:
+    def post(self, tag: Hashable, payload: object) -> None:
+        with self.lock:
             self._inbox[self._epoch, tag][self.rank] = payload
-            self._send((self._epoch, tag, payload, waits))
+            self._send((self._epoch, tag, payload))
 
     def post_failure(self, error: BaseException) -> None:
         self.post(_FAILED, repr(error)[:300])
 
     def post_status(self, status: object) -> None:
-        with self._lock:
-            self._send((self._epoch, _STATUS, status, False))
+        with self.lock:
+            self._send((self._epoch, _STATUS, status))
 
     def close(self, tag: Hashable) -> dict[int, Any]:
         """What was posted under `tag`, in the order of the ranks. Later posts are dropped."""
-        with self._lock:
+        with self.lock:
             self._closed.add((self._epoch, tag))
             return dict(sorted(self._inbox.pop((self._epoch, tag), {}).items()))
 
     def heard(self, tag: Hashable) -> dict[int, Any]:
-        with self._lock:
+        with self.lock:
             return dict(self._inbox.get((self._epoch, tag), {}))
 
+    def open_tags(self) -> list[Hashable]:
+        with self.lock:
+            return [tag for epoch, tag in self._inbox if epoch == self._epoch]
+
     def poll(self) -> None:
-        with self._lock:
+        with self.lock:
             for rank in self.others:
                 while (data := self._mailbox.receive(rank)) is not None:
-                    epoch, tag, payload, waits = pickle.loads(data)
+                    epoch, tag, payload = pickle.loads(data)
                     if tag == _STATUS:
                         self.statuses[rank] = time.monotonic(), payload
-                    elif epoch >= self._epoch:
-                        self._waiting_at[rank] = (epoch, tag) if waits else None
-                        if (epoch, tag) not in self._closed:
-                            self._inbox[epoch, tag][rank] = payload
-
-    def waits_elsewhere(self, rank: int) -> bool:
-        """Whether `rank` waits for a post that this rank has yet to make."""
-        with self._lock:
-            address = self._waiting_at.get(rank)
-            if address is None or address[0] < self._epoch or address in self._closed:
-                return False
-            return self.rank not in self._inbox.get(address, {})
+                    elif epoch >= self._epoch and (epoch, tag) not in self._closed:
+                        self._inbox[epoch, tag][rank] = payload
 
     def wait(
         self,
@@ -107,8 +104,9 @@ class Peers:
         started = time.monotonic()
         try:
             while True:
-                self.poll()
-                heard = self.heard(tag)
+                with self.lock:
+                    self.poll()
+                    self.while_waiting(heard := self.heard(tag))
                 missing = self.progress.awaited = [rank for rank in ranks if rank not in heard]
                 seconds = time.monotonic() - started
                 if not missing or give_up(missing, seconds):
@@ -126,8 +124,8 @@ class Peers:
 
     def confirm(self, tag: Hashable, ranks: Collection[int]) -> None:
         """Stay until `ranks` have this rank's post. MPI moves data only inside MPI calls."""
-        self.post((tag, "received"), None)
-        self.wait((tag, "received"), ranks)
+        self.post((tag, RECEIVED), None)
+        self.wait((tag, RECEIVED), ranks)
         while not self._has_delivered(ranks):
             time.sleep(0)
 
@@ -140,9 +138,8 @@ class Peers:
         empty answer, and the rest meet again. If none can go on, all raise.
         """
         while True:
-            tag = ("meeting", next(self._meetings))
             with self.progress.at(f"the meeting for {subject}"):
-                self.post(tag, (subject, optional, payload), waits=True)
+                tag = self._attend(subject, optional, payload)
                 posts = self.wait(tag, self.others)
                 self.confirm(tag, self.others)
             if all(post[0] == subject for post in posts.values()):
@@ -153,11 +150,32 @@ class Peers:
                 places = "; ".join(f"rank {rank} is at {post[0]}" for rank, post in posts.items())
                 raise RanksDiverged(f"the ranks have to tune in step, but {places}")
 
-    def _send(self, message: tuple[int, Hashable, object, bool]) -> None:
+    def is_invited(self) -> bool:
+        """Whether peers wait in a meeting for an op, and could all go on without this rank."""
+        with self.lock:
+            posts = self.heard(("meeting", self._meetings)).values()
+        return bool(posts) and all(post[0].startswith(OP) and post[1] for post in posts)
+
+    def decline(self) -> None:
+        with self.lock:
+            if self.is_invited():
+                tag = self._attend("no meeting", True, None)
+                self.post((tag, RECEIVED), None)
+                self.close(tag)
+                self.close((tag, RECEIVED))
+
+    def _attend(self, subject: str, optional: bool, payload: object) -> Hashable:
+        with self.lock:
+            tag = "meeting", self._meetings
+            self._meetings += 1
+            self.post(tag, (subject, optional, payload))
+        return tag
+
+    def _send(self, message: tuple[int, Hashable, object]) -> None:
         data = pickle.dumps(message)
         for rank in self.others:
             self._mailbox.send(rank, data)
 
     def _has_delivered(self, ranks: Collection[int]) -> bool:
-        with self._lock:
+        with self.lock:
             return all(self._mailbox.has_delivered(rank) for rank in ranks if rank != self.rank)

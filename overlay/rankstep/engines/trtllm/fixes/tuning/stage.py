@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from typing import Any
 
 from rankstep import __version__
 from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile
+from rankstep.engines.trtllm.fixes.tuning.deputy import Deputy, current_cache
 from rankstep.engines.trtllm.fixes.tuning.mailbox import find_transport, open_mailbox
 from rankstep.engines.trtllm.fixes.tuning.peers import Peers, name_ranks
+from rankstep.engines.trtllm.fixes.tuning.votes import CacheReport, Votes
 from rankstep.engines.trtllm.ledger import LEDGER
 from rankstep.engines.trtllm.upstream import ModelEngine, RankMapping, Tuner
 from rankstep.patching.settings import read_peer_timeout
@@ -21,22 +23,32 @@ class Stage:
         self.peers = peers
         self.in_warm_up = False
         self.deferring = False
+        self.deputy = Deputy(peers, lambda: self.in_warm_up)
         self._forget()
+        peers.while_waiting = self._abstain_while_waiting
 
     def begin_warm_up(self) -> None:
         self._forget()
         self.in_warm_up = True
+        self.deputy.start()
 
     def end_warm_up(self) -> None:
         self._forget()
         self.in_warm_up = self.deferring = False
 
+    def _abstain_while_waiting(self, posts: dict[int, Any]) -> None:
+        # A voter that has taken part in this wait is only a step ahead.
+        ahead = [
+            r for r, p in posts.items() if not isinstance(p, CacheReport) or p.lacking is not None
+        ]
+        self.deputy.votes.abstain(current_cache(), lambda rank, _: rank not in ahead)
+
     def _forget(self) -> None:
-        self.peers.new_epoch()
-        # How long a vote waits for a rank that may never come. Each vain wait halves it.
-        self.vote_timeout = read_peer_timeout() / 4
-        self.votes: Counter[Hashable] = Counter()
-        self.announced: set[Hashable] = set()
+        with self.peers.lock:
+            self.peers.new_epoch()
+            self.deputy.votes = Votes(self.peers)
+        # The cached MERGE ops that some rank does not call.
+        self.ops_of_subgroups: set[str] = set()
         # The ops on which the ranks must end up agreeing, and whether the first rank decides.
         self.shared_ops: dict[str, bool] = {}
         self.deferred: dict[Profile, Call] = {}
@@ -71,6 +83,11 @@ def _form_stage(mapping: RankMapping, ranks: range, transport: object) -> Stage 
         if not (objection := _call_roll(peers)):
             for listener in ON_FORMING:
                 listener(peers)
+            if not peers.any_thread:
+                LEDGER.report_gap(
+                    "MPI lacks MPI_THREAD_MULTIPLE, so a rank that has hit its cache and waits for "
+                    "its device cannot answer a peer that has missed"
+                )
             return Stage(peers)
     LEDGER.report_gap(f"the autotuner stays stock on {name_ranks(ranks)}: {objection}")
     return None
