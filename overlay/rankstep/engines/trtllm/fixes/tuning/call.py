@@ -108,7 +108,7 @@ class Call:
 
     @property
     def afresh(self) -> bool:
-        """Upstream tunes such an op at each call, for the sake of the kernels that this compiles."""
+        """Upstream tunes such an op at each call, for the kernels that this compiles."""
         return getattr(self.config, "exclude_from_cache", False)
 
     @property
