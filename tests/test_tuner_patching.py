@@ -5,6 +5,7 @@ import json
 import pytest
 
 import tuner_matrix
+from rankstep.engines.trtllm.contract import WARM_UP_HOMES
 from rankstep.engines.trtllm.exposure import assess_tuner, plan_for_tuner
 from rankstep.engines.trtllm.hazards import HAZARDS as TUNER_HAZARDS
 from rankstep.errors import UsageError
@@ -43,6 +44,24 @@ model.tuner.is_tuning_mode = {tuning}
 model.run(op, 64)
 print(model._picks(op).get("64") == fastest("gemm", 64), threading.active_count())
 assert "mpi4py" not in __import__("sys").modules
+"""
+OTHER_HOME = """
+class {owner}:
+    def _run_autotuner_warmup(self):
+        lambda: tuner.setup_distributed_state({holder}.mapping, {holder}.dist)
+"""
+# The wrapper finds the mapping, and then objects to the communicator.
+USE_OTHER_HOME = """
+from types import SimpleNamespace
+from rankstep.stress.trtllm.grid import Grid, Mapping
+from {module} import {owner}
+self = {owner}()
+holder = self
+for name in "{holder}".split(".")[1:]:
+    setattr(holder, name, holder := SimpleNamespace())
+vars({holder}).update(mapping=Mapping(Grid(pp=3), 4), dist=object())
+self._run_autotuner_warmup()
+print(self._run_autotuner_warmup.rankstep_fixes)
 """
 
 
@@ -88,6 +107,45 @@ def test_unknown_warm_up_keeps_the_vote(tmp_path):
     package = edited(tmp_path, "_run_autotuner_warmup", "_tune", file)
     plan = plan_for_tuner(Source(package), Settings())
     assert {d.fix.name for d in plan if d.apply} == ALWAYS - {"warmup-meetings"}
+
+
+def with_warm_up(tmp_path, module, owner, holder):
+    package = write_package(tmp_path, "autumn")
+    path = tmp_path / (module.replace(".", "/") + ".py")
+    with path.open("a") as file:
+        file.write(OTHER_HOME.format(owner=owner, holder=holder))
+    return Source(package)
+
+
+@pytest.mark.parametrize(
+    ("owner", "holder"),
+    [
+        ("DecoderRunner", "self"),
+        ("WarmupDriver", "self._ctx.deps"),
+        ("EncoderRunner", "self._deps"),
+    ],
+)
+def test_each_home_of_the_warm_up_is_wrapped(owner, holder, tmp_path):
+    with_warm_up(tmp_path, WARM_UP_HOMES[owner], owner, holder)
+    program = USE_OTHER_HOME.format(module=WARM_UP_HOMES[owner], owner=owner, holder=holder)
+    process = run(python_with(MAIN), "-c", program, PYTHONPATH=tmp_path)
+    assert "the autotuner stays stock on ranks 4, 5" in process.stderr
+    assert process.stdout == "('warmup-meetings',)\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "owner", "holder"),
+    [
+        ("tensorrt_llm._torch.pyexecutor.engine.vision", "EncoderRunner", "self"),
+        (WARM_UP_HOMES["EncoderRunner"], "VisionRunner", "self"),
+        (WARM_UP_HOMES["EncoderRunner"], "EncoderRunner", "self._parts"),
+    ],
+)
+def test_warm_up_that_would_not_be_wrapped_is_not_called_cured(module, owner, holder, tmp_path):
+    source = with_warm_up(tmp_path, module, owner, holder)
+    exposures = {e.hazard.id: e for e in assess_tuner(source, plan_for_tuner(source, Settings()))}
+    assert exposures["warmup-race"].status is Status.UNKNOWN
+    assert exposures["parallel-one-hits"].status is Status.CURED
 
 
 def test_patching_touches_no_cuda_and_says_one_line(tmp_path):

@@ -8,7 +8,8 @@ from torch.distributed import HashStore
 
 from rankstep.engines.trtllm.fixes.tuning.mailbox import StoreMailbox
 from rankstep.engines.trtllm.fixes.tuning.peers import Peers, RanksDiverged
-from rankstep.engines.trtllm.fixes.tuning.stage import _call_roll
+from rankstep.engines.trtllm.fixes.tuning.stage import Stage, _call_roll
+from rankstep.engines.trtllm.fixes.tuning.votes import CacheReport
 
 
 def run_ranks(*programs):
@@ -73,3 +74,23 @@ def test_rank_that_comes_too_late_to_the_roll_call_stays_stock_too(monkeypatch):
         return _call_roll(peers)
 
     assert run_ranks(early, late)[0] == ["rank 1 gave no sign of rankstep in 0.05 s"] * 2
+
+
+def test_ranks_that_wait_in_different_votes_abstain_from_each_other_and_stay_in_step():
+    def voting(*families):
+        def program(peers):
+            stage, teams = Stage(peers), []
+            for family in (*families, None, "b"):
+                if family is None:
+                    peers.meet("the middle")
+                    continue
+                vote = stage.deputy.votes.cast(family, CacheReport([], {}))
+                reports = peers.wait(vote, peers.others)
+                teams.append([rank for rank in reports if reports[rank].lacking is not None])
+            return teams
+
+        return program
+
+    teams, _ = run_ranks(voting("a", "b"), voting("b", "b"), voting())
+    assert teams[0][0] == [0]
+    assert [own[-1] for own in teams] == [[0, 1, 2]] * 3

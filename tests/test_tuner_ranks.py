@@ -10,12 +10,13 @@ import pytest
 from rankstep.stress.checker import check_history
 from rankstep.stress.trtllm.scenarios import SCENARIOS
 from rankstep.stress.trtllm.standin.package import write_package
-from support import CHECKOUT, assert_one_line_refusal, in_process, rankstep
+from support import CHECKOUT, MAIN, assert_one_line_refusal, in_process, python_with, rankstep, run
 
 pytestmark = pytest.mark.engine
 REPORTED = ("warmup-race", "parallel-one-hits", "parallel-communicates")
 NOT_PASSING = {
     "missing-batch": "named error",
+    "missing-general-batch": "named error",
     "merge-lists-differ": "named error",
     "merge-tactic-throws": "watchdog",
 }
@@ -47,6 +48,20 @@ def test_overlay_holds_in_the_oldest_era(tmp_path):
     results = stress(tmp_path, *rows, "--era", "1.2", status=0)
     assert {result["tested"] for result in results.values()} == {"stand-in (1.2)"}
     assert "deferred-sync" not in results["overlay", "random-mix"]["fixes"]
+
+
+def test_overlay_does_no_harm_on_open_mpi(tmp_path):
+    rows = (
+        "extra-cached-call",
+        "late-rank",
+        "merge-on-subgroup",
+        "healthy-mix",
+        "hits-then-device",
+    )
+    stress = ("-m", "rankstep", "stress", "--target", "trtllm", "--compare", "--out", tmp_path)
+    process = run(CHECKOUT / "scripts/with-openmpi", "shm", python_with(MAIN), *stress, *rows)
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert "stock fails hits-then-device; the overlay holds" in process.stdout
 
 
 def test_stock_fails_as_reported_and_each_line_says_stand_in(tmp_path):

@@ -14,6 +14,8 @@ ENGINES = {
         "tensorrt_llm._torch.autotuner",
         "tensorrt_llm._torch.pyexecutor.model_engine",
         "tensorrt_llm._torch.pyexecutor.engine.runners.decoder.warmup",
+        "tensorrt_llm._torch.pyexecutor.engine.runners.decoder.runner",
+        "tensorrt_llm._torch.pyexecutor.engine.runners.encoder",
     ),
 }
 PACKAGES = {engine: modules[0].partition(".")[0] for engine, modules in ENGINES.items()}

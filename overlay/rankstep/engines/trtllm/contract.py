@@ -5,19 +5,27 @@ Its autotuner changes with most commits, so it is judged by features instead of 
 
 from __future__ import annotations
 
+import functools
 import re
 from enum import Enum
+from typing import Any
 
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Assessment, Need
 from rankstep.patching.shapes import Source, UnreadableSource
 
 TUNER_MODULE = "tensorrt_llm._torch.autotuner"
-# The two homes of `_run_autotuner_warmup`: module -> class.
+WARM_UP = "_run_autotuner_warmup"
+# The classes in which upstream has kept that method, with their modules.
 WARM_UP_HOMES = {
-    "tensorrt_llm._torch.pyexecutor.model_engine": "PyTorchModelEngine",
-    "tensorrt_llm._torch.pyexecutor.engine.runners.decoder.warmup": "DecoderWarmup",
+    "PyTorchModelEngine": "tensorrt_llm._torch.pyexecutor.model_engine",
+    "DecoderWarmup": "tensorrt_llm._torch.pyexecutor.engine.runners.decoder.warmup",
+    "WarmupDriver": "tensorrt_llm._torch.pyexecutor.engine.runners.decoder.warmup",
+    "DecoderRunner": "tensorrt_llm._torch.pyexecutor.engine.runners.decoder.runner",
+    "EncoderRunner": "tensorrt_llm._torch.pyexecutor.engine.runners.encoder",
 }
+# Where those classes keep `mapping` and `dist`.
+DEPENDENCIES = ("self", "self._deps", "self._ctx.deps")
 TUNER_FILE = "_torch/autotuner.py"
 TUNER = f"{TUNER_FILE}:AutoTuner"
 
@@ -88,8 +96,18 @@ def judge_warm_up(source: Source) -> Assessment:
     if (finding := judge_tuner(source)).need is not Need.NEEDED:
         return finding
     if ".cache_pp_send()" not in _warm_up_code(source):
-        return Assessment(Need.UNKNOWN, "unknown code: _run_autotuner_warmup has moved or changed")
+        return Assessment(Need.UNKNOWN, f"unknown code: {WARM_UP} has moved or changed")
+    for home, code in _warm_ups(source).items():
+        file, _, owner = home.partition(":")
+        is_listed = _file_of(WARM_UP_HOMES.get(owner, "")) == file
+        holder = re.search(r"setup_distributed_state\(([\w.]+)\.mapping", code)
+        if not is_listed or (holder and holder[1] not in DEPENDENCIES):
+            return Assessment(Need.UNKNOWN, f"unknown code: another warm-up, in {home}")
     return Assessment(Need.NEEDED, "its warm-up has the known steps")
+
+
+def dependencies_of(home: object) -> Any:
+    return getattr(getattr(home, "_ctx", None), "deps", None) or getattr(home, "_deps", home)
 
 
 def outside(era: Era, source: Source) -> Assessment | None:
@@ -111,14 +129,27 @@ def has(source: Source, change: Enum) -> bool:
 
 
 def _warm_up_code(source: Source) -> str:
-    code = ""
-    for module, owner in WARM_UP_HOMES.items():
-        file = module.partition(".")[2].replace(".", "/") + ".py"
-        if (source.folder / file).exists():
-            code += source.code_of(f"{file}:{owner}._run_autotuner_warmup")
+    code = "".join(_warm_ups(source).values())
     if not code and not (source.folder / TUNER_FILE).exists():
         raise UnreadableSource(f"there is no {TUNER_FILE}")
     return code
+
+
+@functools.lru_cache(maxsize=1)
+def _warm_ups(source: Source) -> dict[str, str]:
+    """The code of each one that the executor's folder has, by its file and class."""
+    found = {}
+    for path in sorted((source.folder / "_torch/pyexecutor").rglob("*.py")):
+        if f"def {WARM_UP}(" in (text := path.read_text("utf-8", "replace")):
+            for owner in re.findall(r"^class (\w+)", text, re.MULTILINE):
+                home = f"{path.relative_to(source.folder).as_posix()}:{owner}"
+                if code := source.code_of(f"{home}.{WARM_UP}"):
+                    found[home] = code
+    return found
+
+
+def _file_of(module: str) -> str:
+    return module.partition(".")[2].replace(".", "/") + ".py"
 
 
 def _begins_with(parameters: list[str] | None, first: list[str]) -> bool:

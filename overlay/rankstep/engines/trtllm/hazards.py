@@ -146,4 +146,5 @@ HAZARDS = (
 
 NOT_COVERED = (
     "TensorRT-LLM: context parallelism without TP; PARALLEL runners not known to communicate",
+    "TensorRT-LLM: an out-of-memory error that one rank swallows in the general warm-up",
 )

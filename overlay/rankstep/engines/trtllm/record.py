@@ -17,12 +17,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rankstep.engines.trtllm.contract import TUNER_MODULE, WARM_UP_HOMES
+from rankstep.engines.trtllm.contract import TUNER_MODULE, WARM_UP_HOMES, dependencies_of
 from rankstep.engines.trtllm.ledger import LEDGER
 from rankstep.engines.trtllm.upstream import ModelEngine, OpConfig, OpRunner, RankMapping, Tuner
 from rankstep.recorder.recorder import Recorder
 
-MODULES = (TUNER_MODULE, *WARM_UP_HOMES)
+MODULES = (TUNER_MODULE, *WARM_UP_HOMES.values())
 _OPS_KEPT = 24
 _COLLECTIVE = re.compile(
     r"all_?reduce|all_?gather|all_?to_?all|barrier|b(road)?cast|synchronize", re.I
@@ -167,7 +167,7 @@ def install(module: ModuleType, folder: Path) -> None:
     def watcher_of(owner: Tuner) -> _Watcher | None:
         with contextlib.suppress(Exception):
             if not _watchers:
-                _watchers.append(_Watcher(folder, owner.mapping))
+                _watchers.append(_Watcher(folder, dependencies_of(owner).mapping))
         return _watchers[0] if _watchers else None
 
     def wrap(owner: object, name: str, context: _Context, *, only_tuning: bool = False) -> None:
@@ -200,6 +200,6 @@ def install(module: ModuleType, folder: Path) -> None:
         wrap(tuner, "_profile_single_kernel", _Watcher.tactic)
         wrap(tuner, "_maybe_sync_cache_data", place("exchange"))
         wrap(tuner, "_hit_on_all_ranks", place("hit vote"))
-    for home in (getattr(module, name, None) for name in WARM_UP_HOMES.values()):
+    for home in (getattr(module, name, None) for name in WARM_UP_HOMES):
         wrap(home, "_run_autotuner_warmup", _Watcher.warm_up)
         wrap(home, "_create_warmup_request", lambda *_, **__: contextlib.nullcontext())

@@ -129,6 +129,8 @@ class TunerRank:
                 model.forward(TOKENS)
         else:
             engine = self._home(self._mapping, self._dist, model.forward)
+            if warm_up.has_general:
+                engine._general_warmup(TOKENS * has_batch)
             measures = warm_up.measured and self.number == 0
             with metered(self._dist, history) if measures else nullcontext():
                 engine._run_autotuner_warmup(TOKENS * has_batch)

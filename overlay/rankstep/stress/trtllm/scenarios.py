@@ -201,6 +201,13 @@ _SCENARIOS = (
         "batches",
         error="got no warm-up batch",
     ),
+    TunerScenario(
+        "missing-general-batch",
+        "all ranks pass the general warm-up, and the next time one has no batch for it",
+        lambda _: [WarmUp((_GEMM,), has, has_general=True) for has in ((True,), (True, False))],
+        ("batches",),
+        error="got no warm-up batch",
+    ),
     _row(
         "merge-lists-differ",
         _once(replace(_ALL_REDUCE, tokens=(TOKENS, 2 * TOKENS))),

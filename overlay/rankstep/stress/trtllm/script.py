@@ -64,6 +64,8 @@ class WarmUp:
 
     ops: tuple[Op, ...]
     has_batch: tuple[bool, ...] = (True,)
+    # Whether a forward that tunes nothing comes first.
+    has_general: bool = False
     uses_cache_file: bool = False
     # Whether the checker demands that nothing is timed.
     all_cached: bool = False

@@ -7,7 +7,15 @@ Upstream: NVIDIA/TensorRT-LLM#14240; #14126 added the check of the batch.
 
 from __future__ import annotations
 
-from rankstep.engines.trtllm.contract import WARM_UP_HOMES, judge_warm_up, outside
+import inspect
+
+from rankstep.engines.trtllm.contract import (
+    WARM_UP,
+    WARM_UP_HOMES,
+    dependencies_of,
+    judge_warm_up,
+    outside,
+)
 from rankstep.engines.trtllm.fixes.tuning.peers import RanksDiverged, name_ranks
 from rankstep.engines.trtllm.fixes.tuning.stage import stage_of
 from rankstep.engines.trtllm.ledger import LEDGER
@@ -15,17 +23,21 @@ from rankstep.engines.trtllm.upstream import ModelEngine
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
 
-_FIRST_HOME, _SECOND_HOME = WARM_UP_HOMES
+_FIRST_HOME, *_LATER_HOMES = dict.fromkeys(WARM_UP_HOMES.values())
 
 
 def _between_meetings(run_autotuner_warmup: Method) -> Method:
+    # Deferred results are exchanged there, and the encoder's warm-up has no such step.
+    reconciles = "cache_pp_send" in inspect.unwrap(run_autotuner_warmup).__code__.co_names
+
     def wrapper(self: ModelEngine, *args: object, **kwargs: object) -> object:
-        stage = stage_of(self, getattr(self, "dist", None))
+        holder = dependencies_of(self)
+        stage = stage_of(holder, getattr(holder, "dist", None))
         # One home may call the other.
         if stage is None or stage.in_warm_up:
             return run_autotuner_warmup(self, *args, **kwargs)
         stage.begin_warm_up()
-        stage.deferring = LEDGER.is_active("deferred-sync")
+        stage.deferring = reconciles and LEDGER.is_active("deferred-sync")
         try:
             with stage.peers.progress.at("the warm-up"):
                 stage.peers.meet("the start of the warm-up")
@@ -62,11 +74,8 @@ WARMUP_MEETINGS = Fix(
     name="warmup-meetings",
     summary="ranks enter and leave the warm-up together",
     module=_FIRST_HOME,
-    other_modules=(_SECOND_HOME,),
-    wraps=tuple(
-        Wrap(owner, "_run_autotuner_warmup", _between_meetings, optional=True)
-        for owner in WARM_UP_HOMES.values()
-    ),
+    other_modules=tuple(_LATER_HOMES),
+    wraps=tuple(Wrap(owner, WARM_UP, _between_meetings, optional=True) for owner in WARM_UP_HOMES),
     relies_on=(),
     judge=judge_warm_up,
 )
@@ -75,7 +84,10 @@ SAME_BATCH = Fix(
     name="same-batch",
     summary="all ranks raise when only some have a warm-up batch",
     module=_FIRST_HOME,
-    wraps=(Wrap(WARM_UP_HOMES[_FIRST_HOME], "_create_warmup_request", _on_all_or_none),),
+    wraps=(
+        Wrap("PyTorchModelEngine", "_create_warmup_request", _on_all_or_none),
+        Wrap("PyTorchModelEngine", "_general_warmup", _between_meetings, optional=True),
+    ),
     relies_on=(),
     judge=lambda source: outside(Era(until=Change.BATCH_CHECKED), source) or judge_warm_up(source),
     needs=(WARMUP_MEETINGS.name,),

@@ -43,7 +43,8 @@ class _OneEra(ast.NodeTransformer):
 
 def home_of(era: str) -> tuple[str, str]:
     """The module and class that hold the warm-up."""
-    return list(WARM_UP_HOMES.items())[eras.ERAS.index(era) >= eras.AUTUMN]
+    owner = "DecoderWarmup" if eras.ERAS.index(era) >= eras.AUTUMN else "PyTorchModelEngine"
+    return WARM_UP_HOMES[owner], owner
 
 
 def warm_up_text(era: str) -> str:

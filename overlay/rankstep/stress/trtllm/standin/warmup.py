@@ -21,6 +21,13 @@ class WarmUpHome:
     def _create_warmup_request(self, free_tokens: int) -> int | None:
         return free_tokens or None
 
+    def _general_warmup(self, resource_manager: int) -> None:
+        batch = self._create_warmup_request(resource_manager)
+        if ERA >= AUTUMN:
+            self._all_have_warmup_batch(batch)
+        if batch:
+            self.forward(batch)
+
     def _run_autotuner_warmup(self, resource_manager: int) -> None:
         tuner = AutoTuner.get()
         tuner.setup_distributed_state(self.mapping, self.dist)
