@@ -146,9 +146,7 @@ class Model:
     def _build(self, autotuner: ModuleType, op: Op) -> tuple[list[Any], Any]:
         # The overlay knows the runner that communicates under PARALLEL by upstream's name.
         name = "Sm100MegaMoENvfp4Runner" if op.communicates else "Runner"
-        # The patch set's way to say the same.
-        declared = {"communicates": op.communicates}
-        runner = type(name, (_Runner, autotuner.TunableRunner), declared)(op, self)
+        runner = type(name, (_Runner, autotuner.TunableRunner), {})(op, self)
         spec = autotuner.DynamicTensorSpec(0, 0, script.buckets_up_to, script.bucket_of)
         config = autotuner.TuningConfig(
             dynamic_tensor_specs=(spec,),
