@@ -1,11 +1,13 @@
 """A failure on one rank: with a real trainer, and in the rules by which the ranks judge it."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from rankstep.engines.vllm.fixes.failures import board
 from rankstep.engines.vllm.fixes.failures.board import Board, Entry
+from rankstep.engines.vllm.fixes.turns.rank import EngineRank
 from rankstep.engines.vllm.fixes.turns.update import WeightUpdate
 from simulated.group import FakeStore
 from support import MAIN, NEWEST, in_process, rankstep
@@ -99,3 +101,13 @@ def test_what_a_rank_raises_after_it_has_lost_a_peer_is_no_first_cause():
     assert log.trouble == lost
     log.take(death := Entry(board.FATAL, 0, "", "worker 1 of rank 0 has died"))
     assert log.trouble == death
+
+
+def test_call_that_upstream_has_answered_is_not_refused_as_well():
+    answers = []
+    rank = object.__new__(EngineRank)
+    rank.engine = SimpleNamespace(output_queue=SimpleNamespace(put_nowait=answers.append))
+    call = SimpleNamespace(answered=False, upstream=answers.append, request="the answer")
+    rank.run(call)
+    rank.refuse(call, "the store is gone")
+    assert answers == ["the answer"]
