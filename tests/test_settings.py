@@ -27,9 +27,13 @@ def test_mode(variables, mode):
     ("value", "skipped"),
     [
         ("no-first-req", {"no-first-req"}),
-        (" Hold, TICKETS,", {"hold", "tickets"}),
-        ("rpc-order", {"tickets", "hold"}),
-        ("pause-rpc", {"announce", "no-first-req", "take-turns", "tickets", "hold"}),
+        (" Hold, TICKETS,", {"hold", "tickets", "whole-updates"}),
+        ("hold", {"hold", "whole-updates"}),
+        ("rpc-order", {"tickets", "hold", "whole-updates"}),
+        (
+            "pause-rpc",
+            {"announce", "no-first-req", "take-turns", "tickets", "hold", "whole-updates"},
+        ),
     ],
 )
 def test_skip_takes_fixes_and_hazards(value, skipped):

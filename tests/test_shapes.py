@@ -64,7 +64,15 @@ def test_fix_that_a_release_does_not_need_stays_out_even_by_force(release, unnee
 def test_changed_function_stops_the_fixes_that_rely_on_it_and_those_that_need_them(forked_vllm):
     plan = needs(Source(forked_vllm / "vllm"))
     unknown = {name for name, decision in plan.items() if decision == (Need.UNKNOWN, False)}
-    assert unknown == {"announce", "no-first-req", "sleep-guard", "take-turns", "tickets", "hold"}
+    assert unknown == {
+        "announce",
+        "no-first-req",
+        "sleep-guard",
+        "take-turns",
+        "tickets",
+        "hold",
+        "whole-updates",
+    }
     assert plan["keep-token"] == (Need.NEEDED, True)
 
 

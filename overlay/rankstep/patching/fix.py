@@ -59,6 +59,8 @@ class Fix:
     judge: Callable[[Source], Assessment]
     # Fixes that must be in force too, wherever this release needs them.
     needs: tuple[str, ...] = ()
+    # Skipping a fix that it needs skips this one too. Stored settings may be older than it is.
+    skipped_with_needs: bool = False
     # Where else upstream has kept the code that it wraps.
     other_modules: tuple[str, ...] = ()
     # Applied only if RANKSTEP_ENABLE names it, or the fix that it is `enabled_with`.

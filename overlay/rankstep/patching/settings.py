@@ -119,8 +119,11 @@ def _read_skip(
             raise UsageError(f"{variable} names {word!r}; use any of {', '.join(meanings)}")
         skip.update(meanings[word])
     for fix in chosen:
+        if fix.skipped_with_needs and skip.intersection(fix.needs):
+            skip.add(fix.name)
         if fix.name not in skip and (lost := sorted(skip.intersection(fix.needs))):
-            rest = [name for name in _with_dependents(skip, chosen) if name not in skip]
+            named = [each for each in chosen if not each.skipped_with_needs]
+            rest = [name for name in _with_dependents(skip, named) if name not in skip]
             raise UsageError(
                 f"{variable} leaves out {lost[0]}, which {fix.name} needs; "
                 f"keep it, or skip {', '.join(rest)} too"

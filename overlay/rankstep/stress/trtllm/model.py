@@ -134,9 +134,9 @@ class Model:
         }
         self._record("results", ops=ops)
 
-    def _time_tactic(self, *args: Any, **kwargs: Any) -> Any:
-        self.counts[self._choosing[-1]]["timings"] += 1
-        return type(self.tuner)._profile_single_kernel(self.tuner, *args, **kwargs)
+    def _time_tactic(self, runner: _Runner, *args: Any, **kwargs: Any) -> Any:
+        self.counts[runner.op.name]["timings"] += 1
+        return type(self.tuner)._profile_single_kernel(self.tuner, runner, *args, **kwargs)
 
     def _stay(self, seconds: float) -> None:
         for _ in range(round(seconds * 10)):

@@ -84,5 +84,6 @@ FAIL_REQUESTS = after_roll_call(
         relies_on=_RELIED_ON,
         judge=needed_in(Era(), _RELIED_ON),
         needs=(ROLL_CALL.name, SHARE_FAILURES.name),
+        skipped_with_needs=True,
     )
 )

@@ -125,5 +125,6 @@ NAME_FAILURES = after_roll_call(
         relies_on=_RELIED_ON,
         judge=needed_in(Era(), _RELIED_ON),
         needs=(ROLL_CALL.name, SHARE_FAILURES.name),
+        skipped_with_needs=True,
     )
 )

@@ -62,6 +62,7 @@ PAD_DUMMY = by_agreement(
         relies_on=_RELIED_ON,
         judge=needed_in(Era(until=Change.DUMMY_PADDED), _RELIED_ON),
         needs=(AGREE.name,),
+        skipped_with_needs=True,
     ),
     safe_alone=True,
 )

@@ -101,5 +101,6 @@ SHARE_FAILURES = by_agreement(
         relies_on=_RELIED_ON,
         judge=needed_in(Era(), _RELIED_ON),
         needs=(AGREE.name,),
+        skipped_with_needs=True,
     )
 )

@@ -38,5 +38,6 @@ WHOLE_UPDATES = by_agreement(
         relies_on=HOLD.relies_on,
         judge=needed_in(Era(), HOLD.relies_on),
         needs=(HOLD.name, SHARE_FAILURES.name),
+        skipped_with_needs=True,
     )
 )

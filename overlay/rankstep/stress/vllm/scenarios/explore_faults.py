@@ -92,7 +92,11 @@ async def _perform(group: Group, plan: list[Step]) -> None:
                 group.submit(rank)
             await group.drain()
 
-    await group.in_time(perform_and_serve(), _MOST_SECONDS)
+    # The time that a fault may cost begins when it strikes, however slow the steps before it were.
+    performing = asyncio.ensure_future(perform_and_serve())
+    while not (performing.done() or Path(STRUCK).exists()):
+        await asyncio.wait([performing], timeout=0.1)
+    await group.in_time(performing, _MOST_SECONDS)
     _judge(group, next((step.argument for step in plan if step.verb == "fault"), ""))
 
 
