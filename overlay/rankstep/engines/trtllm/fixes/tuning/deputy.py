@@ -45,8 +45,8 @@ class Deputy:
     where it waits for that voter. The device of a rank that is merely late is idle.
     """
 
-    def __init__(self, peers: Peers, in_warm_up: Callable[[], bool]) -> None:
-        self.votes = Votes(peers)
+    def __init__(self, peers: Peers, votes: Votes, in_warm_up: Callable[[], bool]) -> None:
+        self.votes = votes
         self._peers, self._in_warm_up = peers, in_warm_up
         self._tick = _TICK_SECONDS_PER_RANK * len(peers.ranks)
         self._patience = read_peer_timeout() * _SHARE_OF_PEER_TIMEOUT
@@ -90,12 +90,12 @@ class Deputy:
     def _answer(self, stream: Any) -> None:
         peers, cache = self._peers, current_cache()
         peers.poll()
-        self.votes.abstain(cache, lambda _, report: any(key in cache for key in report.looked_up))
+        self.votes.abstain(lambda _, report: any(key in cache for key in report.looked_up))
         is_awaited = self.votes.open() or peers.is_invited()
         # Counted, not read from a clock, so that a suspended job is not taken for a blocked one.
         is_busy = is_awaited and not stream.query()
         self._busy_seconds = self._busy_seconds + self._tick if is_busy else 0.0
         if self._busy_seconds > self._patience:
             self._busy_seconds = 0.0
-            self.votes.abstain(cache, lambda *_: True)
+            self.votes.abstain(lambda *_: True)
             peers.decline()

@@ -12,7 +12,7 @@ from rankstep.engines.trtllm.fixes.tuning.mailbox import find_transport, open_ma
 from rankstep.engines.trtllm.fixes.tuning.peers import Peers, name_ranks
 from rankstep.engines.trtllm.fixes.tuning.votes import CacheReport, Votes
 from rankstep.engines.trtllm.ledger import LEDGER
-from rankstep.engines.trtllm.upstream import ModelEngine, RankMapping, Tuner
+from rankstep.engines.trtllm.upstream import Entries, ModelEngine, RankMapping, Tuner
 from rankstep.patching.settings import read_peer_timeout
 
 
@@ -23,7 +23,7 @@ class Stage:
         self.peers = peers
         self.in_warm_up = False
         self.deferring = False
-        self.deputy = Deputy(peers, lambda: self.in_warm_up)
+        self.deputy = Deputy(peers, Votes(peers, self._settled_entries), lambda: self.in_warm_up)
         self._forget()
         peers.while_waiting = self._abstain_while_waiting
 
@@ -36,17 +36,21 @@ class Stage:
         self._forget()
         self.in_warm_up = self.deferring = False
 
+    def _settled_entries(self) -> Entries:
+        # A deferred entry is the best of only this rank's share.
+        return {} if self.deferring else current_cache()
+
     def _abstain_while_waiting(self, posts: dict[int, Any]) -> None:
         # A voter that has taken part in this wait is only a step ahead.
         ahead = [
             r for r, p in posts.items() if not isinstance(p, CacheReport) or p.lacking is not None
         ]
-        self.deputy.votes.abstain(current_cache(), lambda rank, _: rank not in ahead)
+        self.deputy.votes.abstain(lambda rank, _: rank not in ahead)
 
     def _forget(self) -> None:
         with self.peers.lock:
             self.peers.new_epoch()
-            self.deputy.votes = Votes(self.peers)
+            self.deputy.votes = Votes(self.peers, self._settled_entries)
         # The cached MERGE ops that some rank does not call.
         self.ops_of_subgroups: set[str] = set()
         # The ops on which the ranks must end up agreeing, and whether the first rank decides.

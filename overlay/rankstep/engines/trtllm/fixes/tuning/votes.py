@@ -37,8 +37,8 @@ class CacheReport(NamedTuple):
 class Votes:
     """The votes that one rank has cast since the warm-up began."""
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, peers: Peers, settled_entries: Callable[[], Entries]) -> None:
+        self._peers, self._settled_entries = peers, settled_entries
         self._cast: Counter[Hashable] = Counter()
 
     def cast(self, family: Hashable, report: CacheReport) -> Vote:
@@ -59,11 +59,12 @@ class Votes:
                 if isinstance(tag, Vote) and tag.number == self._cast[tag.family] + 1
             }
 
-    def abstain(self, cache: Entries, because: Callable[[int, CacheReport], bool]) -> None:
+    def abstain(self, because: Callable[[int, CacheReport], bool]) -> None:
         """From each open vote in which some voter gives a reason. They get what they lack."""
         with self._peers.lock:
             for vote, reports in self.open().items():
                 if any(because(rank, report) for rank, report in reports.items()):
+                    cache = self._settled_entries()
                     wanted = [
                         p for r in reports.values() for p in (r.looked_up, *(r.lacking or ()))
                     ]
