@@ -107,7 +107,17 @@ def test_call_that_upstream_has_answered_is_not_refused_as_well():
     answers = []
     rank = object.__new__(EngineRank)
     rank.engine = SimpleNamespace(output_queue=SimpleNamespace(put_nowait=answers.append))
-    call = SimpleNamespace(answered=False, upstream=answers.append, request="the answer")
+    call = SimpleNamespace(
+        type="UTILITY", answered=False, upstream=answers.append, request="the answer"
+    )
     rank.run(call)
     rank.refuse(call, "the store is gone")
     assert answers == ["the answer"]
+
+
+def test_abort_reaches_upstream_again_behind_the_request_that_it_has_passed():
+    runs, rank = [], object.__new__(EngineRank)
+    abort = SimpleNamespace(type="ABORT", answered=False, upstream=runs.append, request=["r1"])
+    rank.run(abort)
+    rank.run(abort)
+    assert runs == [["r1"]] * 2

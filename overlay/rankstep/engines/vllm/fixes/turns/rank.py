@@ -65,8 +65,8 @@ class EngineRank:
     def run(self, message: Message) -> None:
         """Hand it to upstream, which also answers it."""
         if not message.answered:
-            # So that no later error, such as a lost store, answers it again.
-            message.answered = True
+            # So that no later error, such as a lost store, answers it again. An abort runs twice.
+            message.answered = message.type == "UTILITY"
             message.upstream(message.request)
             return
         # The peers run it too, and a second answer would break the front end.
