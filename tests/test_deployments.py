@@ -84,7 +84,7 @@ def test_fixes_apply_only_where_the_whole_protocol_can(tmp_path):
     assert "front end 0: no fix in force" in said["released_rank"]
 
     assert results["subclass"]["right"]
-    assert results["subclass"]["engine"] == ["agree", "fresh-replies"]
+    assert results["subclass"]["engine"] == ["agree", "fresh-replies", "share-failures"]
     assert "_has_global_unfinished_reqs was replaced by" in said["subclass"]
 
     assert "initialization failed" in results[strict]

@@ -19,7 +19,7 @@ LOST = "Connection closed by peer"
 @pytest.mark.parametrize(
     ("release", "scenarios"),
     [
-        (NEWEST, "transfer transfer-retried trainer-absent trainer-dies"),
+        (NEWEST, "transfer transfer-retried trainer-dies trainer-absent"),
         (MAIN, "trainer-vanishes"),
     ],
 )
@@ -28,6 +28,7 @@ def test_transfer_ends_well_or_by_name(release, scenarios, tmp_path):
     process = rankstep("stress", *words, release=release)
     assert process.returncode == 0, process.stdout + process.stderr
     assert all(result["races"]["fault"] for result in json.loads(process.stdout)["results"])
+    # `diagnose` reads the last scenario's group.
     # What makes `probe` fail is in the records, and no exception's message is.
     said = in_process("diagnose", tmp_path / "overlay/records").stdout
     assert "the ranks fail their callers, because" in said

@@ -1,5 +1,6 @@
 """Posts, meetings and the roll call, among threads that share a real torch store."""
 
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -94,3 +95,13 @@ def test_ranks_that_wait_in_different_votes_abstain_from_each_other_and_stay_in_
     teams, _ = run_ranks(voting("a", "b"), voting("b", "b"), voting())
     assert teams[0][0] == [0]
     assert [own[-1] for own in teams] == [[0, 1, 2]] * 3
+
+
+def test_roll_call_is_in_the_format_of_the_first_release():
+    store = HashStore()
+    old = StoreMailbox(store, 1, 2)
+    old.send(0, pickle.dumps((0, "hello", "rankstep 0.1.0 with tuner-vote", False)))
+    objection = _call_roll(Peers(StoreMailbox(store, 0, 2), 0, range(2)))
+    assert objection == "rank 1 runs rankstep 0.1.0 with tuner-vote"
+    epoch, tag, _, waits = pickle.loads(old.receive(0))
+    assert (epoch, tag, waits) == (0, "hello", False)

@@ -84,9 +84,8 @@ def test_published_fix_cures_one_row_and_breaks_another(tmp_path):
 
 def test_without_the_meetings_a_rank_leaves_early(tmp_path):
     results = stress(tmp_path, "warmup-race", status=1, RANKSTEP_SKIP="warmup-race")
-    assert (
-        "rank 0 left the warm-up while rank 1" in results["overlay", "warmup-race"]["findings"][0]
-    )
+    findings = results["overlay", "warmup-race"]["findings"]
+    assert "cycle 1: rank 0 left the warm-up while rank 1 tuned" in findings
 
 
 def test_watchdog_ends_a_job_only_if_asked_to(tmp_path):

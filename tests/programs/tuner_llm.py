@@ -15,14 +15,14 @@ def warm_up(tp):
     from rankstep.stress.history import Writer
     from rankstep.stress.trtllm.communicators import MPIDist
     from rankstep.stress.trtllm.grid import Grid, Mapping
-    from rankstep.stress.trtllm.model import CHANNELS, Model
+    from rankstep.stress.trtllm.model import Model
     from rankstep.stress.trtllm.script import Op, WarmUp
     from rankstep.stress.trtllm.standin.device import replace_cuda
 
     replace_cuda()
     grid = Grid(tp=tp)
     mapping = Mapping(grid, MPI.COMM_WORLD.Get_rank())
-    dist = MPIDist(grid, mapping, CHANNELS)
+    dist = MPIDist(grid, mapping)
     # On a warm start one rank has more tokens than the file has seen.
     warm = Path(os.environ["TLLM_AUTOTUNER_CACHE_PATH"]).exists()
     op = Op("gemm", "PARALLEL", tokens=(64, 128 if warm else 64), then_all_reduce=False)

@@ -68,7 +68,8 @@ def judge(records: list[Record]) -> Finding:
     if starting := [record.rank for record in records if record.now.place == STARTING]:
         return Finding(State.SLOW, say_of(starting, "is starting", "are starting"))
     if trouble := next(filter(None, (record.fact("trouble") for record in records)), ""):
-        return Finding(State.DEADLOCKED, f"the ranks fail their callers, because {trouble}")
+        state = State.DEAD if trouble.endswith(("has died", "has gone")) else State.DEADLOCKED
+        return Finding(state, f"the ranks fail their callers, because {trouble}")
     finding = _judge_loops(records)
     if not finding.state.is_hang:
         return _judge_own_waits(records) or finding

@@ -36,7 +36,8 @@ class AttachedTarget(Target):
         self.tested, self.evidence = f"vLLM {self.deployment.version}", self.deployment.evidence()
         self.offers = TOPOLOGIES[layout.topology].offers
         fitting = [name for name in options.scenarios if not SCENARIOS[name].lacks(self.offers)]
-        self.options = replace(options, scenarios=tuple(fitting), arms=(arm,), **vars(layout))
+        options = replace(options, topology=layout.topology, dp=layout.dp, tp=layout.tp)
+        self.options = replace(options, scenarios=tuple(fitting), arms=(arm,), pp=layout.pp)
 
     def open(self, runner: ArmRunner) -> Session:
         return _AttachedSession(self, runner)

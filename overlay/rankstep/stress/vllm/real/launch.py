@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -87,7 +87,12 @@ class _LaunchedSession(ServerSession):
         self.connect(self._unless_dead(self._server.urls(), "start", _START_SECONDS))
         for server in self.servers:
             self._unless_dead(server.wait_until_up(), "start", _START_SECONDS)
-        self.introduce(deployment := self.complete(examine(self.servers, self.workload)))
+        deployment = self.complete(examine(self.servers, self.workload))
+        # They share a port, so from outside they look like one.
+        if (setup.api_servers or 0) > 1:
+            layout = replace(deployment.layout, topology="api-servers")
+            deployment = replace(deployment, layout=layout)
+        self.introduce(deployment)
         if runner.arm != STOCK and not deployment.fixes:
             raise UsageError(f"the overlay is not on: {'; '.join(deployment.who_runs_what())}")
         if deployment.version == runner.folder.environment.get("vllm"):

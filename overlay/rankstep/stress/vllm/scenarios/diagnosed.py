@@ -109,7 +109,8 @@ def _cycle(fault: Fault) -> Callable[[Group, random.Random], Awaitable[None]]:
                 diagnosis = await asyncio.to_thread(folder.diagnose)
                 verdict = group_as_data(diagnosis.hang or diagnosis.verdicts[-1])
                 # The overlay's own time limit is short here, and runs out before a stall counts.
-                verdict["hang"] = diagnosis.hang and "fail their callers" not in verdict["verdict"]
+                is_early = "fail their callers" in verdict["verdict"] and verdict["state"] != "dead"
+                verdict["hang"] = diagnosis.hang and not is_early
         seconds = round(time.monotonic() - began, 1)
         said = f"{verdict['state']}: {verdict['verdict']}" if verdict else "nothing"
         group.history.record("named", seconds=seconds, verdict=said)

@@ -88,7 +88,7 @@ class Peers:
         with self.lock:
             for rank in self.others:
                 while (data := self._mailbox.receive(rank)) is not None:
-                    epoch, tag, payload = pickle.loads(data)
+                    epoch, tag, payload, _ = pickle.loads(data)
                     if tag == _STATUS:
                         self.statuses[rank] = time.monotonic(), payload
                     elif epoch >= self._epoch and (epoch, tag) not in self._closed:
@@ -172,7 +172,8 @@ class Peers:
         return tag
 
     def _send(self, message: tuple[int, Hashable, object]) -> None:
-        data = pickle.dumps(message)
+        # rankstep 0.1 reads a fourth field, and has to understand the roll call.
+        data = pickle.dumps((*message, False))
         for rank in self.others:
             self._mailbox.send(rank, data)
 
