@@ -10,10 +10,12 @@ from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 from rankstep.hazards import Change, Era
+from rankstep.patching.settings import read_record_folder
 from rankstep.stress.target import Feature
 from rankstep.stress.vllm.gates import Sightings, delivery
 from rankstep.stress.vllm.group import Group, eventually
 from rankstep.stress.vllm.layout import INJECTED, PEER_SECONDS, STALL_SECONDS
+from rankstep.stress.vllm.scenarios.diagnosed import record_folder
 from rankstep.stress.vllm.scenarios.scenario import Cycle, Scenario
 
 FAULT = "fault"
@@ -46,7 +48,16 @@ def expect_errors(group: Group, *words: str) -> None:
     group.errors.clear()
 
 
+async def _trouble_is_recorded() -> None:
+    folder = record_folder()
+    while not folder.diagnose().hang:
+        await asyncio.sleep(0.2)
+
+
 async def expect_health(group: Group, wanted: bool) -> None:
+    # It is what makes `probe` fail. Without it the silence counts as a hang.
+    if not wanted and read_record_folder() and group.runs("share-failures"):
+        await _trouble_is_recorded()
     for server in group.servers:
         for _ in range(30):
             if await server.is_healthy() == wanted:
