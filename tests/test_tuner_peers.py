@@ -8,9 +8,9 @@ import pytest
 from torch.distributed import HashStore
 
 from rankstep.engines.trtllm.fixes.tuning.mailbox import StoreMailbox
-from rankstep.engines.trtllm.fixes.tuning.peers import Peers, RanksDiverged
 from rankstep.engines.trtllm.fixes.tuning.stage import Stage, _call_roll
-from rankstep.engines.trtllm.fixes.tuning.votes import CacheReport
+from rankstep.tuning.peers import Peers, RanksDiverged
+from rankstep.tuning.votes import CacheReport
 
 
 def run_ranks(*programs):
@@ -18,7 +18,7 @@ def run_ranks(*programs):
 
     def run(rank):
         try:
-            return programs[rank](Peers(StoreMailbox(store, rank, size), rank, range(size)))
+            return programs[rank](Peers(StoreMailbox(store, rank, range(size)), rank, range(size)))
         except RanksDiverged as error:
             return error
 
@@ -99,9 +99,9 @@ def test_ranks_that_wait_in_different_votes_abstain_from_each_other_and_stay_in_
 
 def test_roll_call_is_in_the_format_of_the_first_release():
     store = HashStore()
-    old = StoreMailbox(store, 1, 2)
-    old.send(0, pickle.dumps((0, "hello", "rankstep 0.1.0 with tuner-vote", False)))
-    objection = _call_roll(Peers(StoreMailbox(store, 0, 2), 0, range(2)))
+    old = StoreMailbox(store, 1, range(2))
+    old.send(pickle.dumps((0, "hello", "rankstep 0.1.0 with tuner-vote", False)))
+    objection = _call_roll(Peers(StoreMailbox(store, 0, range(2)), 0, range(2)))
     assert objection == "rank 1 runs rankstep 0.1.0 with tuner-vote"
-    epoch, tag, _, waits = pickle.loads(old.receive(0))
+    epoch, tag, _, waits = pickle.loads(old.receive_from(0))
     assert (epoch, tag, waits) == (0, "hello", False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -80,11 +81,10 @@ def find_package(name: str) -> Package | None:
     source = Source.installed(name)
     if source is None:
         return None
-    try:
-        version = importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        version = "(no version)"
-    return Package(version, str(source.folder))
+    for distribution in (name, f"{name}-python"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return Package(importlib.metadata.version(distribution), str(source.folder))
+    return Package("(no version)", str(source.folder))
 
 
 def unless_unloaded(plan: list[Decision], trigger: str | None) -> list[Decision]:

@@ -39,11 +39,16 @@ class Assessment:
 class Wrap:
     """One wrapped method. `around` takes upstream's and returns the one that stands in for it."""
 
+    # Empty for a function of the module.
     owner: str
     method: str
     around: Callable[[Method], Method]
     # For a method that only some releases have.
     optional: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.owner}.{self.method}".removeprefix(".")
 
 
 @dataclass(frozen=True)

@@ -18,22 +18,22 @@ def apply_fix(fix: Fix, module: ModuleType, *, over_others: bool = False) -> Non
     """Wrap every method of `fix` in `module`. One that is wrapped already stays as it is."""
     replacements = []
     for wrap in fix.wraps:
-        owner = getattr(module, wrap.owner, None)
+        owner: Any = getattr(module, wrap.owner, None) if wrap.owner else module
         method = getattr(owner, wrap.method, None)
         if method is None and wrap.optional:
             continue
         if owner is None or not inspect.isfunction(method):
-            raise CannotWrap(f"{wrap.owner}.{wrap.method} is missing")
+            raise CannotWrap(f"{wrap.name} is missing")
         if _carries(method, fix):
             continue
         # The shape check read the file, so it says nothing about code from anywhere else.
         if not over_others and (origin := origin_of(inspect.unwrap(method))) != module.__file__:
-            raise CannotWrap(f"{wrap.owner}.{wrap.method} was replaced by {origin}")
+            raise CannotWrap(f"{wrap.name} was replaced by {origin}")
         inner = method if wrap.method in vars(owner) else inherited(owner, wrap.method)
         wrapper = functools.wraps(method)(wrap.around(inner))
         # Ray pickles an actor's methods. Under its own name a wrapper travels by reference, and
         # the receiving process makes its own decision.
-        wrapper.__module__, wrapper.__qualname__ = module.__name__, f"{wrap.owner}.{wrap.method}"
+        wrapper.__module__, wrapper.__qualname__ = module.__name__, wrap.name
         vars(wrapper)["rankstep_fixes"] = (*getattr(method, "rankstep_fixes", ()), fix.name)
         replacements.append((owner, wrap.method, wrapper))
     for owner, name, wrapper in replacements:

@@ -42,7 +42,7 @@ _SIGNS = (
     (
         IN_COLLECTIVE,
         r"distributed_c10d\.py|:nccl[A-Z]",
-        rf"({_COLLECTIVE})\w*\(|(work|handle)\.wait\(",
+        rf"({_COLLECTIVE})\w*\(|(work|handle)\.wait\(|\.(All\w+|Barrier|[Bb]cast)\(",
     ),
     (FOR_DEVICE, None, r"\.(synchronize|item|tolist|cpu|replay)\(|_cuda_synchronize"),
     (LOADS, r"/(model_loader|safetensors|huggingface_hub)/|importlib\._bootstrap", None),
@@ -83,6 +83,14 @@ def is_poll(frame: Frame) -> bool:
 
 def site_of(stack: Sequence[Frame]) -> str:
     return str(next((f for f in stack if not is_plumbing(f.file, f.function)), ""))
+
+
+def stack_of(thread: int) -> list[Frame]:
+    stack, frame = [], sys._current_frames().get(thread)
+    while frame:
+        stack.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return stack
 
 
 def classify(stack: Sequence[Frame]) -> str:
@@ -142,10 +150,7 @@ class Sampler:
 
     def look(self, child_seconds: float) -> tuple[str, str]:
         """What it is doing, and where. A child that is younger than given is a compiler."""
-        stack, frame = [], sys._current_frames().get(self._thread)
-        while frame:
-            stack.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-            frame = frame.f_back
+        stack = stack_of(self._thread)
         activity, by_cpu = classify(stack), self._meter.tell(stack != self._last)
         self._last = stack
         if not activity and has_young_child(os.getpid(), self._native, child_seconds):

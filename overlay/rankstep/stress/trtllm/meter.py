@@ -32,7 +32,7 @@ def metered(dist: Any, history: Writer) -> Iterator[None]:
         for name in _COLLECTIVES:
             count(type(dist), name, "collectives")
         for mailbox in (MpiMailbox, StoreMailbox):
-            count(mailbox, "send", "messages")
+            count(mailbox, "send_to", "messages")
         start = time.monotonic()
         yield
         history.record("sample", name="warm-up", value=1000 * (time.monotonic() - start))

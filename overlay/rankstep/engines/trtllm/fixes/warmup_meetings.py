@@ -16,12 +16,12 @@ from rankstep.engines.trtllm.contract import (
     judge_warm_up,
     outside,
 )
-from rankstep.engines.trtllm.fixes.tuning.peers import RanksDiverged, name_ranks
 from rankstep.engines.trtllm.fixes.tuning.stage import stage_of
 from rankstep.engines.trtllm.ledger import LEDGER
 from rankstep.engines.trtllm.upstream import ModelEngine
 from rankstep.hazards import Change, Era
 from rankstep.patching.fix import Fix, Method, Wrap
+from rankstep.tuning.peers import RanksDiverged, name_ranks
 
 _FIRST_HOME, *_LATER_HOMES = dict.fromkeys(WARM_UP_HOMES.values())
 

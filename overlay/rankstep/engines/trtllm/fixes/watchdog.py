@@ -14,13 +14,13 @@ import time
 from typing import NamedTuple
 
 from rankstep.engines.trtllm.contract import TUNER_MODULE, judge_tuner
-from rankstep.engines.trtllm.fixes.tuning.peers import Peers, name_ranks
 from rankstep.engines.trtllm.fixes.tuning.stage import ON_FORMING, stage_of
 from rankstep.engines.trtllm.ledger import LEDGER
 from rankstep.engines.trtllm.upstream import OpConfig, OpRunner, OptimizationProfile, Tuner
 from rankstep.patching.fix import Fix, Method, Wrap
 from rankstep.patching.ledger import say
 from rankstep.patching.settings import read_watchdog_seconds
+from rankstep.tuning.peers import Peers, name_ranks
 
 _TICKS_PER_LIMIT = 16
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile, best_of
-from rankstep.engines.trtllm.fixes.tuning.peers import OP, RanksDiverged
 from rankstep.engines.trtllm.fixes.tuning.stage import Stage
 from rankstep.engines.trtllm.upstream import Entry, Shapes
+from rankstep.tuning.peers import OP, RanksDiverged
 
 # Entries by shapes and the runner's place in the list, because a key may hold the rank.
 _Table = dict[tuple[Shapes, int], Entry]

@@ -7,14 +7,15 @@ is late, however late: on the device it could not.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile, best_of
 from rankstep.engines.trtllm.fixes.tuning.deputy import current_stream
-from rankstep.engines.trtllm.fixes.tuning.peers import name_ranks
 from rankstep.engines.trtllm.fixes.tuning.stage import Stage
-from rankstep.engines.trtllm.fixes.tuning.votes import RESULTS, CacheReport, Vote
 from rankstep.patching.ledger import say
 from rankstep.patching.settings import read_peer_timeout
+from rankstep.tuning.peers import name_ranks
+from rankstep.tuning.votes import RESULTS, CacheReport, Vote
 
 
 def choose_shared(stage: Stage, call: Call) -> object:
@@ -55,7 +56,7 @@ def _withdraw(stage: Stage, vote: Vote) -> None:
     stage.peers.close((vote, RESULTS))
 
 
-def _deal(stage: Stage, call: Call, team: dict[int, list[Profile]]) -> None:
+def _deal(stage: Stage, call: Call, team: dict[int, Sequence[Profile]]) -> None:
     """Split each profile's tactics among just the ranks that are about to tune it."""
     if call.root_decides:
         call.tunes_here = None if stage.peers.ranks[0] in team else True

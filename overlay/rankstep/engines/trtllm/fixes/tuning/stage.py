@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from rankstep import __version__
 from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile
-from rankstep.engines.trtllm.fixes.tuning.deputy import Deputy, current_cache
+from rankstep.engines.trtllm.fixes.tuning.deputy import DeviceDeputy, current_cache
 from rankstep.engines.trtllm.fixes.tuning.mailbox import find_transport, open_mailbox
-from rankstep.engines.trtllm.fixes.tuning.peers import Peers, name_ranks
-from rankstep.engines.trtllm.fixes.tuning.votes import CacheReport, Votes
 from rankstep.engines.trtllm.ledger import LEDGER
 from rankstep.engines.trtllm.upstream import Entries, ModelEngine, RankMapping, Tuner
 from rankstep.patching.settings import read_peer_timeout
+from rankstep.tuning.peers import Peers, name_ranks
+from rankstep.tuning.votes import Votes
 
 
 class Stage:
@@ -23,9 +22,10 @@ class Stage:
         self.peers = peers
         self.in_warm_up = False
         self.deferring = False
-        self.deputy = Deputy(peers, Votes(peers, self._settled_entries), lambda: self.in_warm_up)
+        votes = Votes(peers, self._settled_entries)
+        self.deputy = DeviceDeputy(peers, votes, lambda: self.in_warm_up)
         self._forget()
-        peers.while_waiting = self._abstain_while_waiting
+        peers.while_waiting = lambda posts: self.deputy.votes.give_way(posts)
 
     def begin_warm_up(self) -> None:
         self._forget()
@@ -38,14 +38,7 @@ class Stage:
 
     def _settled_entries(self) -> Entries:
         # A deferred entry is the best of only this rank's share.
-        return {} if self.deferring else current_cache()
-
-    def _abstain_while_waiting(self, posts: dict[int, Any]) -> None:
-        # A voter that has taken part in this wait is only a step ahead.
-        ahead = [
-            r for r, p in posts.items() if not isinstance(p, CacheReport) or p.lacking is not None
-        ]
-        self.deputy.votes.abstain(lambda rank, _: rank not in ahead)
+        return {} if self.deferring else current_cache() or {}
 
     def _forget(self) -> None:
         with self.peers.lock:
@@ -79,7 +72,7 @@ def stage_of(owner: Tuner | ModelEngine, dist: object, *, call_roll: bool = True
 
 def _form_stage(mapping: RankMapping, ranks: range, transport: object) -> Stage | None:
     known = transport is not None and all(rank in ranks for rank in mapping.tp_group)
-    mailbox = open_mailbox(transport, mapping.rank, len(ranks)) if known else None
+    mailbox = open_mailbox(transport, mapping.rank, ranks) if known else None
     if mailbox is None:
         objection = "this job's communicator or rank layout is unknown"
     else:

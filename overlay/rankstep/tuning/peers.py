@@ -1,4 +1,4 @@
-"""Tagged posts among the ranks of one pipeline stage, and ways to wait for them."""
+"""Tagged posts among the ranks that tune together, and ways to wait for them."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
-from rankstep.engines.trtllm.fixes.tuning.mailbox import Mailbox
-from rankstep.engines.trtllm.fixes.tuning.progress import Progress
+from rankstep.tuning.mailbox import Mailbox
+from rankstep.tuning.progress import Progress
 
 RECEIVED = "received"
 # The subject of a meeting for an op begins so.
@@ -31,7 +31,7 @@ def name_ranks(ranks: Collection[int]) -> str:
 
 
 class Peers:
-    """One rank's link to the other ranks of its stage."""
+    """One rank's link to the others."""
 
     def __init__(self, mailbox: Mailbox, rank: int, ranks: range) -> None:
         self.rank, self.ranks = rank, ranks
@@ -86,13 +86,12 @@ class Peers:
 
     def poll(self) -> None:
         with self.lock:
-            for rank in self.others:
-                while (data := self._mailbox.receive(rank)) is not None:
-                    epoch, tag, payload, _ = pickle.loads(data)
-                    if tag == _STATUS:
-                        self.statuses[rank] = time.monotonic(), payload
-                    elif epoch >= self._epoch and (epoch, tag) not in self._closed:
-                        self._inbox[epoch, tag][rank] = payload
+            for rank, data in self._mailbox.receive():
+                epoch, tag, payload, _ = pickle.loads(data)
+                if tag == _STATUS:
+                    self.statuses[rank] = time.monotonic(), payload
+                elif epoch >= self._epoch and (epoch, tag) not in self._closed:
+                    self._inbox[epoch, tag][rank] = payload
 
     def wait(
         self,
@@ -173,10 +172,8 @@ class Peers:
 
     def _send(self, message: tuple[int, Hashable, object]) -> None:
         # rankstep 0.1 reads a fourth field, and has to understand the roll call.
-        data = pickle.dumps((*message, False))
-        for rank in self.others:
-            self._mailbox.send(rank, data)
+        self._mailbox.send(pickle.dumps((*message, False)))
 
     def _has_delivered(self, ranks: Collection[int]) -> bool:
         with self.lock:
-            return all(self._mailbox.has_delivered(rank) for rank in ranks if rank != self.rank)
+            return self._mailbox.has_delivered(ranks)
