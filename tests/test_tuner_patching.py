@@ -28,10 +28,10 @@ torch.cuda = Untouchable()
 from tensorrt_llm._torch import autotuner
 """
 TUNE = """
-from rankstep.stress.trtllm.grid import Grid, Mapping
+from rankstep.stress.tuning.grid import Grid, Mapping
 from rankstep.stress.trtllm.model import Model
-from rankstep.stress.trtllm.script import Op, WarmUp, fastest
-from rankstep.stress.trtllm.standin.device import replace_cuda
+from rankstep.stress.tuning.script import Op, WarmUp, fastest
+from rankstep.stress.tuning.device import replace_cuda
 from tensorrt_llm._torch import autotuner
 import threading
 replace_cuda()
@@ -53,7 +53,7 @@ class {owner}:
 # The wrapper finds the mapping, and then objects to the communicator.
 USE_OTHER_HOME = """
 from types import SimpleNamespace
-from rankstep.stress.trtllm.grid import Grid, Mapping
+from rankstep.stress.tuning.grid import Grid, Mapping
 from {module} import {owner}
 self = {owner}()
 holder = self

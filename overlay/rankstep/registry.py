@@ -17,6 +17,7 @@ ENGINES = {
         "tensorrt_llm._torch.pyexecutor.engine.runners.decoder.runner",
         "tensorrt_llm._torch.pyexecutor.engine.runners.encoder",
     ),
+    "flashinfer": ("flashinfer.autotuner.autotuner",),
 }
 PACKAGES = {engine: modules[0].partition(".")[0] for engine, modules in ENGINES.items()}
 

@@ -14,10 +14,10 @@ def warm_up(tp):
 
     from rankstep.stress.history import Writer
     from rankstep.stress.trtllm.communicators import MPIDist
-    from rankstep.stress.trtllm.grid import Grid, Mapping
     from rankstep.stress.trtllm.model import Model
-    from rankstep.stress.trtllm.script import Op, WarmUp
-    from rankstep.stress.trtllm.standin.device import replace_cuda
+    from rankstep.stress.tuning.device import replace_cuda
+    from rankstep.stress.tuning.grid import Grid, Mapping
+    from rankstep.stress.tuning.script import Op, WarmUp
 
     replace_cuda()
     grid = Grid(tp=tp)

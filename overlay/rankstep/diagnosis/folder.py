@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rankstep.diagnosis.record import Life, Record
+from rankstep.diagnosis.rules import rules_for
 from rankstep.diagnosis.verdict import Verdict, judge_group
 from rankstep.errors import UsageError
 from rankstep.recorder import process
@@ -169,7 +170,12 @@ def _form_groups(records: list[Record]) -> list[list[Record]]:
         if record.group != STARTING or _lives([record]) or not any_live:
             groups[key][slot] = record
     formed = [[group[slot] for slot in sorted(group)] for group in groups.values()]
+    formed = [group for group in formed if not _is_dormant(group)] or formed
     return sorted(formed, key=lambda group: group[0].started)
+
+
+def _is_dormant(records: list[Record]) -> bool:
+    return rules_for(records[0].engine).is_dormant(records)
 
 
 def _lacks(group: dict[_Slot, Record], slot: _Slot) -> bool:

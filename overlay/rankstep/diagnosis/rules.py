@@ -37,6 +37,8 @@ class Rules:
     as_recorded: Callable[[tuple[str, ...]], list[str]] = list
     # None for a stack that is not one of this engine's.
     read_stack: Callable[[Sequence[Frame]], Role | None] = lambda stack: None
+    # For a library inside another engine's processes: whether it has no part in what they do now.
+    is_dormant: Callable[[list[Record]], bool] = lambda records: False
 
 
 def rules_for(engine: str) -> Rules:

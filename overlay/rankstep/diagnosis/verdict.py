@@ -74,6 +74,8 @@ def _judge(ranks: list[Record], workers: list[Record]) -> Finding:
     # A worker's engine sees it die, so a silent one has the GIL, or is about to be reported.
     records = [*ranks, *(w for w in workers if w.life is not Life.SILENT or not ranks)]
     lives = {record.life for record in records}
+    if rules_for(records[0].engine).is_dormant(records) and Life.LIVE in lives:
+        return _judge_views(ranks, workers)
     if stopped := [record for record in records if record.life is Life.STOPPED]:
         return Finding(State.SLOW, say_of_workers(stopped, "is stopped"))
     if lives == {Life.LIVE}:

@@ -6,24 +6,22 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from rankstep import boot
 from rankstep.errors import UsageError
 from rankstep.exposure import find_package
-from rankstep.install_hints import NO_HOOK, install_command, require
+from rankstep.install_hints import install_command, require
 from rankstep.stress.harness import (
     Command,
     Harness,
-    known_names,
     refuse_options,
-    require_harness,
     split_words,
 )
-from rankstep.stress.options import OVERLAY, Options
+from rankstep.stress.options import Options
 from rankstep.stress.target import Target
 from rankstep.stress.trtllm.controls import CONTROLS
-from rankstep.stress.trtllm.grid import LAUNCHERS, MAX_TP, MPI_LAUNCHERS
 from rankstep.stress.trtllm.scenarios import RUNNABLE, SCENARIOS
 from rankstep.stress.trtllm.standin.eras import ERAS
+from rankstep.stress.tuning.command import COLUMNS, check_ranks, chosen_scenarios, require_overlay
+from rankstep.stress.tuning.grid import LAUNCHERS, MPI_LAUNCHERS
 
 _MODEL_TP = 4
 
@@ -36,27 +34,21 @@ def _add_flags(parser: argparse.ArgumentParser) -> tuple[str, ...]:
 
 
 def _stress(arguments: argparse.Namespace, options: Options) -> Target:
-    require_harness()
-    if OVERLAY in options.arms and not boot.is_installed():
-        raise UsageError(NO_HOOK)
     if options.model:
+        require_overlay(options)
         return _engine_starts(arguments, options)
-    names = known_names(arguments.scenarios + arguments.engine_words, SCENARIOS)
-    names += list(SCENARIOS) if arguments.all or not names else []
-    return _warm_ups(arguments, replace(options, scenarios=tuple(dict.fromkeys(names))))
+    return _warm_ups(arguments, replace(options, scenarios=chosen_scenarios(arguments, SCENARIOS)))
 
 
 def _warm_ups(arguments: argparse.Namespace, options: Options) -> Target:
-    from rankstep.stress.trtllm.launch import find_mpiexec
-    from rankstep.stress.trtllm.subject import choose_subject
-    from rankstep.stress.trtllm.warm_ups import WarmUpTarget
+    check_ranks(arguments, options)
 
-    if arguments.tp not in (None, *range(2, MAX_TP + 1)):
-        raise UsageError(f"--tp must be from 2 to {MAX_TP} for these scenarios, not {arguments.tp}")
-    refuse_options(arguments, ("node", "timeout"), "is for --model")
+    from rankstep.stress.trtllm.subject import choose_subject
+    from rankstep.stress.tuning.launch import find_mpiexec
+    from rankstep.stress.tuning.warm_ups import WarmUpTarget
+
     if arguments.source:
         refuse_options(arguments, ("era",), "chooses the stand-in, which --source replaces")
-    require("torch", "numpy", advice="; a CPU build will do")
     if any(
         RUNNABLE[name].grid_for(options).launcher in MPI_LAUNCHERS for name in options.scenarios
     ):
@@ -94,10 +86,6 @@ HARNESS = Harness(
         "controls": CONTROLS,
         "topologies": LAUNCHERS,
     },
-    columns={
-        "cycles": lambda result: result.cycles,
-        "ran on": lambda result: result.tested,
-        "": lambda result: result.outcome,
-    },
+    columns=COLUMNS,
     has_stand_in=True,
 )

@@ -13,14 +13,8 @@ from typing import Any
 import torch
 import torch.distributed
 
-from rankstep.stress.trtllm.grid import Grid, Mapping
-
-
-def own_group(grid: Grid, mapping: Mapping, members: str) -> Any:
-    """A new group of this rank's `stage` or `tp_group`. All ranks have to ask for theirs."""
-    groups = sorted({tuple(getattr(Mapping(grid, rank), members)) for rank in range(grid.size)})
-    made = {ranks: torch.distributed.new_group(list(ranks)) for ranks in groups}
-    return made[tuple(getattr(mapping, members))]
+from rankstep.stress.tuning.device import own_group
+from rankstep.stress.tuning.grid import Grid, Mapping
 
 
 class MPIDist:

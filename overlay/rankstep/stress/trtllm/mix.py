@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from rankstep.stress.trtllm.grid import MAX_TP
-from rankstep.stress.trtllm.script import TACTICS, TOKENS, Op, WarmUp
+from rankstep.stress.tuning.grid import MAX_TP
+from rankstep.stress.tuning.script import TACTICS, TOKENS, Op, WarmUp
 
 _Value = TypeVar("_Value")
 

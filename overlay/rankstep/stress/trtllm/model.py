@@ -10,13 +10,10 @@ from typing import Any
 import torch
 
 from rankstep.stress.history import Writer
-from rankstep.stress.trtllm import script
-from rankstep.stress.trtllm.grid import Mapping
-from rankstep.stress.trtllm.script import Op, WarmUp, at
-from rankstep.stress.trtllm.standin import device
+from rankstep.stress.tuning import device, script
+from rankstep.stress.tuning.grid import Mapping
+from rankstep.stress.tuning.script import Op, WarmUp, at
 
-# One for each tactic, one for the fallback, and one for the model.
-CHANNELS = script.TACTICS + 2
 _HIDDEN = 8
 _ACTIVATION_TAG = 1
 
@@ -84,7 +81,7 @@ class Model:
             for _ in range(at(op.calls, self.place)):
                 self.run(op, at(op.tokens, self.place))
             if op.then_all_reduce:
-                device.STREAM.all_reduce(CHANNELS - 1, runs_ahead=self._warm_up.runs_ahead)
+                device.STREAM.all_reduce(device.MODEL_CHANNEL, runs_ahead=self._warm_up.runs_ahead)
         if not self.mapping.is_last_pp_rank():
             self._dist.isend_object(tokens, self.mapping.next_pp_rank(), _ACTIVATION_TAG).wait()
         self._record("tuned")

@@ -3,51 +3,14 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from rankstep.engines.trtllm.hazards import HAZARDS
-from rankstep.stress.options import BENCH_SCENARIO, Options
-from rankstep.stress.trtllm.grid import Grid
+from rankstep.stress.options import BENCH_SCENARIO
 from rankstep.stress.trtllm.mix import draw_healthy_warm_up, draw_warm_up
-from rankstep.stress.trtllm.script import TACTICS, TOKENS, Op, WarmUp
-
-Cycle = Callable[[random.Random], list[WarmUp]]
-
-
-@dataclass(frozen=True)
-class TunerScenario:
-    """A series of warm-ups, and the ending that it should have."""
-
-    name: str
-    summary: str
-    cycle: Cycle
-    # The facts in which the ranks must have differed, or a clean run is inconclusive.
-    races: tuple[str, ...] = ()
-    # It also holds if all ranks raise an error with these words, or if the watchdog says these.
-    error: str | None = None
-    report: tuple[str, ...] = ()
-    # What the overlay has to say, although the warm-up passes.
-    must_say: str | None = None
-    grid: Grid = Grid()  # noqa: RUF009
-    default_cycles: int = 1
-    rank_without_overlay: int | None = None
-
-    def grid_for(self, options: Options) -> Grid:
-        launcher = options.topology or self.grid.launcher
-        more = self.grid.pp * self.grid.cp > 1
-        return replace(
-            self.grid, launcher=launcher, tp=max(self.grid.tp, 1 if more else options.tp)
-        )
-
-    def planned_cycles(self, options: Options) -> int | None:
-        if self.error or self.report:
-            return 1
-        return None if options.seconds else options.cycles or self.default_cycles
-
-
-def _once(*ops: Op, **how: bool) -> Cycle:
-    return lambda _: [WarmUp(ops, **how)]  # type: ignore[arg-type]
+from rankstep.stress.tuning.grid import Grid
+from rankstep.stress.tuning.scenario import Cycle, TunerScenario, once
+from rankstep.stress.tuning.script import TACTICS, TOKENS, Op, WarmUp
 
 
 def _row(name: str, cycle: Cycle, race: str, **how: object) -> TunerScenario:
@@ -71,9 +34,7 @@ _STAGED = (_NORM, _GEMM, _MOE, _ALL_REDUCE, Op("head", "PARALLEL", stage=1, must
 def _symmetric(
     name: str, summary: str, grid: Grid, ops: tuple[Op, ...] = _SYMMETRIC
 ) -> TunerScenario:
-    return TunerScenario(
-        name, f"a cold start with each strategy, {summary}", _once(*ops), grid=grid
-    )
+    return TunerScenario(name, f"a cold start with each strategy, {summary}", once(*ops), grid=grid)
 
 
 def _three_starts(_: random.Random) -> list[WarmUp]:
@@ -91,25 +52,25 @@ _SCENARIOS = (
     TunerScenario(
         "independent-calls-differ",
         "the ranks call an INDEPENDENT op unequally often",
-        _once(replace(_NORM, calls=(1, 3)), _GEMM),
+        once(replace(_NORM, calls=(1, 3)), _GEMM),
         ("calls",),
     ),
     TunerScenario(
         "nested-brief-timing",
         "one rank times an op briefly, and so makes fewer nested calls",
-        _once(Op("outer", "INDEPENDENT", extra_microseconds=(0, 1000), nested=_NORM), _GEMM),
+        once(Op("outer", "INDEPENDENT", extra_microseconds=(0, 1000), nested=_NORM), _GEMM),
         ("calls",),
     ),
     TunerScenario(
         "extra-cached-call",
         "one rank makes one more cached call, and then all miss",
-        _once(replace(_GEMM, cached=(16,), cached_calls=(1, 2)), like_stock=True),
+        once(replace(_GEMM, cached=(16,), cached_calls=(1, 2)), like_stock=True),
         ("calls",),
     ),
     TunerScenario(
         "late-rank",
         "a healthy rank comes late to each of three ops; the others have to wait",
-        _once(
+        once(
             *(Op(f"gemm-{s}", "PARALLEL", late_seconds=(0, s)) for s in (2.5, 1.3, 0.7)),
             like_stock=True,
         ),
@@ -117,7 +78,7 @@ _SCENARIOS = (
     TunerScenario(
         "merge-on-subgroup",
         "only some ranks call a cached MERGE op",
-        _once(replace(_ALL_REDUCE, cached=_ALL, calls=(8, 0), on_subgroup=True), like_stock=True),
+        once(replace(_ALL_REDUCE, cached=_ALL, calls=(8, 0), on_subgroup=True), like_stock=True),
         ("calls",),
     ),
     TunerScenario(
@@ -129,62 +90,62 @@ _SCENARIOS = (
     TunerScenario(
         "hits-then-device",
         "a rank hits 400 times and waits on its device; a late peer has to get its entries",
-        _once(
+        once(
             replace(_GEMM, cached=(TOKENS, 16), cached_calls=(400,), late_seconds=(0, 0.5)),
             all_cached=True,
         ),
         ("hits",),
     ),
-    _row("parallel-calls-differ", _once(replace(_GEMM, cached=_ALL, calls=(1, 3)), _MOE), "calls"),
+    _row("parallel-calls-differ", once(replace(_GEMM, cached=_ALL, calls=(1, 3)), _MOE), "calls"),
     _row(
         "warmup-race",
-        _once(
+        once(
             replace(_GEMM, cached=_FIRST_ONLY, then_all_reduce=False),
             replace(_NORM, cached=_FIRST_ONLY, then_all_reduce=False, compile_seconds=0.3),
             must_leave_together=True,
         ),
         "hits",
     ),
-    _row("parallel-one-hits", _once(replace(_GEMM, cached=_FIRST_ONLY)), "hits"),
-    _row("broadcast-root-hits", _once(replace(_MOE, cached=_FIRST_ONLY)), "hits"),
+    _row("parallel-one-hits", once(replace(_GEMM, cached=_FIRST_ONLY)), "hits"),
+    _row("broadcast-root-hits", once(replace(_MOE, cached=_FIRST_ONLY)), "hits"),
     _row(
         "parallel-tactics-fail",
-        _once(replace(_GEMM, tokens=(TOKENS, 2 * TOKENS), failing=((), tuple(range(TACTICS))))),
+        once(replace(_GEMM, tokens=(TOKENS, 2 * TOKENS), failing=((), tuple(range(TACTICS))))),
         "failures",
     ),
-    _row("merge-one-hits", _once(replace(_ALL_REDUCE, cached=_FIRST_ONLY)), "hits"),
-    _row("merge-bucket-cached", _once(replace(_ALL_REDUCE, cached=(16, 0))), "buckets"),
+    _row("merge-one-hits", once(replace(_ALL_REDUCE, cached=_FIRST_ONLY)), "hits"),
+    _row("merge-bucket-cached", once(replace(_ALL_REDUCE, cached=(16, 0))), "buckets"),
     _row(
-        "merge-rank-key", _once(replace(_ALL_REDUCE, cached=_FIRST_ONLY, rank_in_key=True)), "hits"
+        "merge-rank-key", once(replace(_ALL_REDUCE, cached=_FIRST_ONLY, rank_in_key=True)), "hits"
     ),
     _row(
         "merge-tactics-differ",
-        _once(replace(_ALL_REDUCE, cached=_ALL, stale=(False, True))),
+        once(replace(_ALL_REDUCE, cached=_ALL, stale=(False, True))),
         "tactics",
     ),
     TunerScenario(
         "merge-brief-timing",
         "one rank measures a MERGE tactic at over a millisecond, and its peer below",
-        _once(replace(_ALL_REDUCE, extra_microseconds=(0, 1000))),
+        once(replace(_ALL_REDUCE, extra_microseconds=(0, 1000))),
     ),
-    _row("parallel-never-called", _once(replace(_GEMM, calls=(2, 0))), "calls"),
-    _row("parallel-in-broadcast", _once(replace(_MOE, nested=_GEMM)), "calls"),
+    _row("parallel-never-called", once(replace(_GEMM, calls=(2, 0))), "calls"),
+    _row("parallel-in-broadcast", once(replace(_MOE, nested=_GEMM)), "calls"),
     TunerScenario(
         "parallel-communicates",
         "a PARALLEL op whose runner communicates, with the rank in its key",
-        _once(Op("megamoe", "PARALLEL", communicates=True, rank_in_key=True)),
+        once(Op("megamoe", "PARALLEL", communicates=True, rank_in_key=True)),
     ),
     _row("warm-cache", _three_starts, "hits"),
     TunerScenario(
         "bare-autotune",
         "hits differ in an autotune() block outside the engine's warm-up",
-        _once(*(replace(op, cached=_FIRST_ONLY) for op in (_GEMM, _ALL_REDUCE)), bare=True),
+        once(*(replace(op, cached=_FIRST_ONLY) for op in (_GEMM, _ALL_REDUCE)), bare=True),
         ("hits",),
     ),
     TunerScenario(
         "slow-tuning",
         "one rank compiles for longer than the watchdog waits; it is reported, not killed",
-        _once(replace(_NORM, cached=_FIRST_ONLY, compile_seconds=5), _GEMM),
+        once(replace(_NORM, cached=_FIRST_ONLY, compile_seconds=5), _GEMM),
         ("hits",),
         must_say="watchdog: rank 1 has stood still",
     ),
@@ -210,14 +171,14 @@ _SCENARIOS = (
     ),
     _row(
         "merge-lists-differ",
-        _once(replace(_ALL_REDUCE, tokens=(TOKENS, 2 * TOKENS))),
+        once(replace(_ALL_REDUCE, tokens=(TOKENS, 2 * TOKENS))),
         "sizes",
         error="profile lists differ",
     ),
     TunerScenario(
         "merge-tactic-throws",
         "a MERGE tactic raises on one rank; the watchdog has to name it",
-        _once(replace(_ALL_REDUCE, failing=((), (2,), ()))),
+        once(replace(_ALL_REDUCE, failing=((), (2,), ()))),
         report=(
             "op allreduce, profile ((16, 8),), tactic 2; missing there: rank 1",
             "alone raised",
@@ -226,7 +187,7 @@ _SCENARIOS = (
     TunerScenario(
         "rank-without-overlay",
         "one rank has no rankstep; it has to be named, and all stay stock",
-        _once(*_SYMMETRIC),
+        once(*_SYMMETRIC),
         must_say="rank 1 gave no sign of rankstep",
         rank_without_overlay=1,
     ),
@@ -235,7 +196,7 @@ _SCENARIOS = (
     _row(
         "pp-cache-early",
         # The miss makes one rank of the later stage take the earlier stage's entries for the gemm.
-        _once(replace(_NORM, cached=_FIRST_ONLY, stage=1), _GEMM),
+        once(replace(_NORM, cached=_FIRST_ONLY, stage=1), _GEMM),
         "hits",
         grid=Grid(pp=2),
     ),
@@ -243,6 +204,6 @@ _SCENARIOS = (
     _symmetric("symmetric-torch", "on torch.distributed", Grid("torch")),
 )
 SCENARIOS = {scenario.name: scenario for scenario in _SCENARIOS}
-_BENCH = TunerScenario(BENCH_SCENARIO, "symmetric, in real time", _once(*_SYMMETRIC, measured=True))
+_BENCH = TunerScenario(BENCH_SCENARIO, "symmetric, in real time", once(*_SYMMETRIC, measured=True))
 # With the one that only `rankstep bench` offers.
 RUNNABLE = SCENARIOS | {_BENCH.name: _BENCH}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rankstep.engines.trtllm import contract
 from rankstep.engines.trtllm.exposure import assess_tuner, plan_for_tuner
@@ -13,10 +14,24 @@ from rankstep.exposure import Status, find_package
 from rankstep.hazards import Change
 from rankstep.patching.settings import Mode, Settings
 from rankstep.patching.shapes import Source, UnreadableSource
-from rankstep.stress.trtllm.launch import OWN_WARM_UP
+from rankstep.stress.history import Event
+from rankstep.stress.trtllm.checker import StrategyChecker
+from rankstep.stress.trtllm.scenarios import RUNNABLE
 from rankstep.stress.trtllm.standin.package import warm_up_text, write_package
 
 DEFAULT_ERA = "may"
+OWN_WARM_UP = "rankstep_warm_up"
+_WAITS = {
+    "_hit_on_all_ranks": "the vote on the cache hit",
+    "voting": "the vote on the cache hit",
+    "_maybe_sync_cache_data": "the exchange of the cache",
+    "cache_pp_recv": "the earlier stage's cache",
+    "all_reduce": "an all-reduce",
+    "tp_barrier": "a barrier",
+    "time_of": "a barrier",
+    "pure_profile": "a barrier",
+    "gather_token_counts": "the model's allgather",
+}
 _HARNESS = "rankstep's runners, model and warm-up"
 
 
@@ -29,6 +44,18 @@ class Subject:
     era: str
     installed: Source | None = None
     real_autotuner: Path | None = None
+    scenarios = RUNNABLE
+
+    def new_checker(self, begin: Event) -> StrategyChecker:
+        return StrategyChecker(begin)
+
+    def describe_wait(self, function: str) -> str:
+        return _WAITS.get(function, "")
+
+    def prepare(self, scratch: Path) -> dict[str, Any]:
+        self.write_into(scratch)
+        program = "rankstep.stress.trtllm.rank:StrategyRank"
+        return {"program": program, "era": self.era, "installed": bool(self.installed)}
 
     def write_into(self, scratch: Path) -> Source:
         if self.installed:

@@ -9,32 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-
-class _Inert:
-    """Any attribute, call or context of it does nothing, and as a condition it is false."""
-
-    def __getattr__(self, name: str) -> _Inert:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> _Inert:
-        return self
-
-    def __enter__(self) -> _Inert:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
-    def __bool__(self) -> bool:
-        return False
-
-    def __or__(self, other: object) -> _Inert:
-        return self
-
-
-INERT = _Inert()
+from rankstep.stress.tuning.inert import INERT
 
 
 class _InertModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -13,7 +13,7 @@ from rankstep.stress.trtllm.standin import eras
 _TEMPLATES = Path(__file__).parent
 _COMPARISONS: dict[type, Any] = {ast.GtE: operator.ge, ast.Eq: operator.eq}
 _UTILS = """
-from rankstep.stress.trtllm.standin.absent import INERT
+from rankstep.stress.tuning.inert import INERT
 
 def mpi_comm():
     from mpi4py import MPI

@@ -21,7 +21,8 @@ class Op:
     """One tunable op, and how the ranks differ in it."""
 
     name: str
-    strategy: str
+    # One of TensorRT-LLM's. FlashInfer has a single way to tune.
+    strategy: str = ""
     tokens: tuple[int, ...] = (TOKENS,)
     calls: tuple[int, ...] = (2,)
     # Calls that come first, with the fewest tokens.
@@ -49,6 +50,15 @@ class Op:
     must_split: bool = False
     # The only pipeline stage that has it.
     stage: int | None = None
+    # The rest is for FlashInfer. The tactics that the runners offer, and how many those are.
+    tactics: tuple[tuple[int, ...], ...] = (tuple(range(TACTICS)),)
+    runners: int = 1
+    # The bucket whose preparation runs out of memory in the first call, or 0.
+    short_of_memory: tuple[int, ...] = (0,)
+    # The size that does not change with the tokens.
+    width: tuple[int, ...] = (8,)
+    # Another op whose name it has for the autotuner, with other extras in its key.
+    variant_of: str = ""
 
     @property
     def in_lockstep(self) -> bool:

@@ -13,28 +13,16 @@ from rankstep.stress.history import FORMAT, Event, Writer, read_events
 from rankstep.stress.options import OVERLAY, Options
 from rankstep.stress.runner import ArmRunner
 from rankstep.stress.target import Feature, Session, Target, Watch
-from rankstep.stress.trtllm.checker import TunerChecker
-from rankstep.stress.trtllm.grid import Grid
-from rankstep.stress.trtllm.ranks import PEER_TIMEOUT, WATCHDOG_SECONDS, Ranks
-from rankstep.stress.trtllm.scenarios import RUNNABLE
-from rankstep.stress.trtllm.subject import Subject
+from rankstep.stress.tuning.checker import WarmUpChecker
+from rankstep.stress.tuning.grid import Grid
+from rankstep.stress.tuning.ranks import PEER_TIMEOUT, WATCHDOG_SECONDS, Ranks
+from rankstep.stress.tuning.subject import Subject
 
 _QUIET_SECONDS = 3
-_WAITS = {
-    "_hit_on_all_ranks": "the vote on the cache hit",
-    "voting": "the vote on the cache hit",
-    "_maybe_sync_cache_data": "the exchange of the cache",
-    "cache_pp_recv": "the earlier stage's cache",
-    "all_reduce": "an all-reduce",
-    "tp_barrier": "a barrier",
-    "time_of": "a barrier",
-    "pure_profile": "a barrier",
-    "gather_token_counts": "the model's allgather",
-}
 
 
 class WarmUpTarget(Target):
-    """An installed autotuner, a checkout's or the stand-in, under rankstep's runners."""
+    """An autotuner under rankstep's runners."""
 
     offers = frozenset({Feature.RESTARTS})
 
@@ -47,7 +35,8 @@ class WarmUpTarget(Target):
         return _WarmUpSession(self, runner)
 
     def setup_for(self, scenario: str) -> tuple[Grid, int | None]:
-        return RUNNABLE[scenario].grid_for(self.options), RUNNABLE[scenario].rank_without_overlay
+        script = self.subject.scenarios[scenario]
+        return script.grid_for(self.options), script.rank_without_overlay
 
 
 class _WarmUpSession(Session):
@@ -72,7 +61,7 @@ class _WarmUpSession(Session):
 
     @contextmanager
     def begin(self, scenario: str, history: Path, options: Options) -> Iterator[Watch]:
-        ranks, arm = self._ranks, self._runner.arm
+        ranks, arm, subject = self._ranks, self._runner.arm, self._target.subject
         with closing(Writer(history)) as writer:
             writer.record(
                 "begin",
@@ -85,14 +74,14 @@ class _WarmUpSession(Session):
                 tested=self._target.tested,
                 processes=ranks.processes,
             )
-        checker = TunerChecker(*read_events(history))
-        planned = RUNNABLE[scenario].planned_cycles(options)
+        checker = subject.new_checker(*read_events(history))
+        planned = subject.scenarios[scenario].planned_cycles(options)
         until = options.seconds and time.time() + options.seconds
         ranks.order(
             scenario=scenario, history=str(history), seed=options.seed, cycles=planned, until=until
         )
         # The overlay's own waits are longer than the silence that shows a hang on stock.
-        own_wait = PEER_TIMEOUT if RUNNABLE[scenario].must_say else WATCHDOG_SECONDS
+        own_wait = PEER_TIMEOUT if subject.scenarios[scenario].must_say else WATCHDOG_SECONDS
 
         def notice(alive: bool) -> Event | None:
             if len(checker.done) + len(checker.errors) == len(ranks.processes):
@@ -102,7 +91,7 @@ class _WarmUpSession(Session):
             if (quiet := watch.silence.seconds) < _QUIET_SECONDS + own_wait * (arm == OVERLAY):
                 return None
             more = await_diagnosis(ranks.log.with_name(RECORDS), quiet) if options.record else {}
-            waits = _waits(checker, ranks, history)
+            waits = _waits(subject, checker, ranks, history)
             return {"kind": "hang", "waits": waits, "said": _said(ranks), **more}
 
         watch = Watch(scenario, planned, checker, notice)
@@ -118,15 +107,15 @@ class _WarmUpSession(Session):
 
 def _said(ranks: Ranks) -> list[str]:
     lines = [line.partition("]: ")[2] or line for line in ranks.said().splitlines()]
-    starts = ("watchdog:", "  rank ", "the autotuner stays stock")
+    starts = ("watchdog:", "  rank ", "the autotuner stays stock", "FlashInfer: ")
     return list(dict.fromkeys(line.strip() for line in lines if line.startswith(starts)))[:24]
 
 
-def _waits(checker: TunerChecker, ranks: Ranks, path: Path) -> list[str]:
+def _waits(subject: Subject, checker: WarmUpChecker, ranks: Ranks, path: Path) -> list[str]:
     lines = []
     for rank, stack in ranks.dump_stacks(path.with_name("stacks.txt")).items():
         frames = [line.rpartition(" in ")[2] for line in stack.splitlines()]
-        what = next((_WAITS[frame] for frame in frames if frame in _WAITS), "its peers")
+        what = next(filter(None, map(subject.describe_wait, frames)), "its peers")
         if rank not in checker.errors:
             lines.append(f"rank {rank} waits for {what} in {checker.places.get(rank, 'its start')}")
     return lines

@@ -10,11 +10,22 @@ from typing import Any
 
 import torch
 
-from rankstep.stress.trtllm.standin.absent import INERT
+from rankstep.stress.tuning.grid import Grid, Mapping
+from rankstep.stress.tuning.inert import INERT
+from rankstep.stress.tuning.script import TACTICS
 
+# Before it come one for the fallback and one for each tactic.
+MODEL_CHANNEL = TACTICS + 1
 # Whole numbers, so that equal costs give equal times.
 _microseconds = 0
-_INERT_CALLS = ("CUDAGraph", "graph", "stream", "empty_cache")
+_INERT_CALLS = ("CUDAGraph", "graph", "stream", "empty_cache", "cudart")
+
+
+def own_group(grid: Grid, mapping: Mapping, members: str) -> Any:
+    """A new group of this rank's `stage` or `tp_group`. All ranks have to ask for theirs."""
+    groups = sorted({tuple(getattr(Mapping(grid, rank), members)) for rank in range(grid.size)})
+    made = {ranks: torch.distributed.new_group(list(ranks)) for ranks in groups}
+    return made[tuple(getattr(mapping, members))]
 
 
 class _Stream:
@@ -24,6 +35,9 @@ class _Stream:
         # Ranks on different channels wait for each other, as they do in different kernels.
         self.channels: list[Any] = []
         self._launched: list[Any] = []
+
+    def connect(self, grid: Grid, mapping: Mapping) -> None:
+        self.channels = [own_group(grid, mapping, "stage") for _ in range(MODEL_CHANNEL + 1)]
 
     def all_reduce(self, channel: int, *, runs_ahead: bool = False) -> None:
         # A real stream runs one kernel after the other. Gloo does so only within a group.
@@ -52,7 +66,7 @@ class _CudaEvent:
     def __init__(self, enable_timing: bool = False) -> None:
         self._at = 0
 
-    def record(self) -> None:
+    def record(self, *_: object) -> None:
         self._at = _microseconds
 
     def elapsed_time(self, later: _CudaEvent) -> float:
@@ -65,8 +79,9 @@ def replace_cuda() -> None:
         "Event": _CudaEvent,
         "current_stream": lambda *_: STREAM,
         "synchronize": STREAM.synchronize,
-        "get_device_name": lambda: "no GPU",
-        "get_device_capability": lambda: (0, 0),
+        "get_device_name": lambda *_: "no GPU",
+        "get_device_capability": lambda *_: (0, 0),
+        "is_current_stream_capturing": lambda: False,
     }
     vars(torch.cuda).update(replacements)
     vars(torch.ops)["trtllm"] = INERT

@@ -1,4 +1,4 @@
-"""The first process of a set of ranks. It starts them in one of the ways that TensorRT-LLM does."""
+"""The first process of a set of ranks. It starts them in one of the ways that engines do."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from rankstep.stress.processes import confinement
-from rankstep.stress.trtllm.grid import Grid
+from rankstep.stress.tuning.grid import Grid
 
-OWN_WARM_UP = "rankstep_warm_up"
-_RANK = [sys.executable, "-m", "rankstep.stress.trtllm.rank"]
+_RANK = [sys.executable, "-m", "rankstep.stress.tuning.rank"]
 
 
 def find_mpiexec() -> str | None:
@@ -24,7 +23,7 @@ def find_mpiexec() -> str | None:
 
 
 def _serve(brief: dict[str, Any], rank: int | None = None) -> None:
-    from rankstep.stress.trtllm.rank import serve
+    from rankstep.stress.tuning.rank import serve
 
     serve(brief, rank)
 
@@ -65,7 +64,7 @@ def main(text: str, inside_mpiexec: bool) -> None:
     if grid.launcher == "mpirun":
         _become_mpiexec(grid.size, [*_RANK, text])
     elif grid.launcher == "mpi-pool":
-        _become_mpiexec(1, [sys.executable, "-m", "rankstep.stress.trtllm.launch", text, "inside"])
+        _become_mpiexec(1, [sys.executable, "-m", "rankstep.stress.tuning.launch", text, "inside"])
     elif grid.launcher == "ray":
         _run_actors(brief, grid)
     else:

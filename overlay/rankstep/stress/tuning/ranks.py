@@ -18,8 +18,8 @@ from rankstep.stress.processes.logs import read_from, root_cause
 from rankstep.stress.processes.stacks import collect_stacks
 from rankstep.stress.processes.tree import ProcessTree
 from rankstep.stress.processes.variables import OFFLINE, inherited
-from rankstep.stress.trtllm.grid import Grid
-from rankstep.stress.trtllm.subject import Subject
+from rankstep.stress.tuning.grid import Grid
+from rankstep.stress.tuning.subject import Subject
 
 PEER_TIMEOUT = 8
 WATCHDOG_SECONDS = 4
@@ -61,11 +61,9 @@ class Ranks:
         self._scratch.mkdir(mode=0o700)
         self.log.touch()
         self._log_start = self.log.stat().st_size
-        subject.write_into(self._scratch)
         brief = {
             "arm": arm,
-            "era": subject.era,
-            "installed": bool(subject.installed),
+            **subject.prepare(self._scratch),
             "grid": asdict(grid),
             "rank_without_overlay": without_overlay,
             "scratch": str(self._scratch),
@@ -74,7 +72,7 @@ class Ranks:
         }
         environment = {**inherited(), **_FIXED, "TMPDIR": str(self._scratch)}
         environment |= arm_variables(arm, folder / RECORDS if record else None)
-        command = [sys.executable, "-m", "rankstep.stress.trtllm.launch", json.dumps(brief)]
+        command = [sys.executable, "-m", "rankstep.stress.tuning.launch", json.dumps(brief)]
         self._tree = ProcessTree([command], self._scratch, environment, self.log)
 
     def wait_until_ready(self) -> None:

@@ -1,0 +1,1 @@
+"""FlashInfer's autotuner, which vLLM runs in its kernel warm-up."""

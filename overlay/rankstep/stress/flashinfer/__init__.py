@@ -1,0 +1,1 @@
+"""The scenarios of FlashInfer's autotuner, which run on the installed package."""
