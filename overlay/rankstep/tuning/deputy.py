@@ -15,6 +15,10 @@ from rankstep.tuning.votes import Votes
 BLOCKED = "blocked"
 
 
+def blocked_ranks(peers: Peers) -> set[int]:
+    return {rank for rank, is_blocked in peers.heard(BLOCKED).items() if is_blocked}
+
+
 class Deputy(ABC):
     """Abstains if its rank has what a voter looks up, or if no rank can move.
 
@@ -68,11 +72,10 @@ class Deputy(ABC):
     def _answer(self, cache: Container[object]) -> None:
         peers, votes = self._peers, self.votes
         peers.poll()
-        votes.abstain(lambda _, __, report: any(key in cache for key in report.looked_up))
+        votes.abstain_if_in(cache)
         matters = self._blocked_seconds > self._patience or votes.open() or peers.is_invited()
         self._count_blocked(bool(matters) and self._is_blocked())
-        blocked = {rank for rank, is_so in peers.heard(BLOCKED).items() if is_so}
-        if peers.rank in blocked:
+        if peers.rank in (blocked := blocked_ranks(peers)):
             votes.abstain(lambda vote, *_: {*blocked, *peers.heard(vote)} >= set(peers.ranks))
             peers.decline()
 
@@ -80,5 +83,5 @@ class Deputy(ABC):
         # Counted, not read from a clock, so that a suspended job is not taken for a blocked one.
         self._blocked_seconds = self._blocked_seconds + self._tick if is_blocked else 0.0
         is_long = self._blocked_seconds > self._patience
-        if is_long != self._peers.heard(BLOCKED).get(self._peers.rank, False):
+        if is_long != (self._peers.rank in blocked_ranks(self._peers)):
             self._peers.post(BLOCKED, is_long)

@@ -7,7 +7,7 @@ So the numbers stay equal on all ranks, however often each of them has called th
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rankstep.tuning.peers import RECEIVED, Peers
@@ -72,6 +72,9 @@ class Votes:
                     self.cast(vote.family, CacheReport(None, found))
                     for tag in (vote, (vote, RESULTS), ((vote, RESULTS), RECEIVED)):
                         self._peers.close(tag)
+
+    def abstain_if_in(self, cache: Container[object]) -> None:
+        self.abstain(lambda _, __, report: any(key in cache for key in report.looked_up))
 
     def give_way(
         self, posts: dict[int, Any], unless: Callable[[CacheReport], bool] = lambda _: False

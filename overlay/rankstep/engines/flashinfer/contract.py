@@ -35,8 +35,7 @@ _STEPS_IN_ORDER = (
     "self.search_cache(custom_op, runners, input_shapes,",
 )
 _AGREES_FIRST = "if self.is_tuning_mode and _tune_process_group is not None:\n    _check_tuning_"
-_KNOWN_TO_COMMUNICATE = {"_profile_single_kernel", "_sync_cupti_status", *MARKS.values()}
-_FUNCTION = re.compile(r"^(?:    )?def (\w+)", re.MULTILINE)
+_KNOWN_TO_COMMUNICATE = {"AutoTuner._profile_single_kernel", "_sync_cupti_status", *MARKS.values()}
 _COLLECTIVE = re.compile(r"\bdist(ributed)?\.(all_|barrier|broadcast|gather|reduce|send|recv)\w*\(")
 
 
@@ -57,12 +56,10 @@ def judge_tuner(source: Source) -> Assessment:
     has_steps = re.search(".*?".join(map(re.escape, _STEPS_IN_ORDER)), code, re.DOTALL)
     if not has_steps or has(source, Change.STEPS_AGREED) != code.startswith(_AGREES_FIRST):
         odd.append("AutoTuner.choose_one takes other steps")
-    _, *parts = _FUNCTION.split(text)
-    odd += [
-        f"{name} communicates"
-        for name, body in zip(parts[::2], parts[1::2], strict=True)
-        if _COLLECTIVE.search(body) and name not in _KNOWN_TO_COMMUNICATE
-    ]
+    known = filter(None, (source.function(f"{TUNER_FILE}:{f}") for f in _KNOWN_TO_COMMUNICATE))
+    spans = [range(function.lineno, (function.end_lineno or 0) + 1) for function in known]
+    lines = (text.count("\n", 0, found.start()) + 1 for found in _COLLECTIVE.finditer(text))
+    odd += [f"line {n} communicates" for n in lines if not any(n in span for span in spans)]
     if odd:
         return Assessment(Need.UNKNOWN, f"unknown code: {'; '.join(odd[:3])}")
     return Assessment(Need.NEEDED, "its autotuner has the known steps")

@@ -8,8 +8,9 @@ from typing import TypedDict
 
 from rankstep.diagnosis.record import PATIENT_BEATS, Finding, Record, State, name_ranks, say_of
 from rankstep.diagnosis.rules import Rules
+from rankstep.engines.flashinfer.contract import TUNER_FILE
 from rankstep.engines.flashinfer.record import FORWARD
-from rankstep.recorder.activity import WAITS
+from rankstep.recorder.activity import IN_COLLECTIVE, WAITS
 from rankstep.recorder.recorder import BEAT_SECONDS, IDLE
 
 _PLACES = {IDLE: "a step outside the tuning", FORWARD: "the model's forward"}
@@ -51,8 +52,8 @@ def judge(records: list[Record]) -> Finding:
         f"{say_of(ranks, *(('waits', 'wait') if waits else ('works', 'work')))} in {place}"
         for (place, waits), ranks in list(alike.items())[:6]
     )
-    absent = [record for record in records if record.now.place in _PLACES]
-    present = [record.rank for record in records if record.now.place not in _PLACES]
+    present = [record.rank for record in records if _is_in_tuning_collective(record)]
+    absent = [record for record in records if record.rank not in present]
     if not (absent and present):
         return Finding(State.SLOW, summary)
     waits = [f"{say_of(present, 'waits', 'wait')} for {name_ranks(r.rank for r in absent)}"]
@@ -65,6 +66,11 @@ def judge(records: list[Record]) -> Finding:
     doubt = "" if hazard or has_left else "the absent ranks may yet come to that op"
     seconds = still * BEAT_SECONDS
     return Finding(State.DEADLOCKED, summary, hazard or "extra-op", waits, doubt, seconds)
+
+
+def _is_in_tuning_collective(record: Record) -> bool:
+    """A timing also waits for the device, which may be in a collective of the model."""
+    return record.now.doing == IN_COLLECTIVE and record.now.site.startswith(TUNER_FILE)
 
 
 def _name_hazard(records: list[Record]) -> str | None:

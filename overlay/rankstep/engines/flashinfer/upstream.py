@@ -27,10 +27,11 @@ class OpRunner(Protocol):
 
 
 class CacheKey(Hashable, Protocol):
-    """A `ProfilingCacheKey`. Its other fields may hold the rank."""
+    """A `ProfilingCacheKey`. Its `extras` may hold the rank, and its hash an address."""
 
     runner_class_name: str
     nearest_profile: object
+    extras: tuple[object, ...]
 
 
 class Blocklist(Protocol):

@@ -16,6 +16,7 @@ def import_without_gpu(scratch: Path) -> None:
         "CUDA_VISIBLE_DEVICES": "",
         "FLASHINFER_AUTOTUNE_TIMER": "cuda_event",
         "FLASHINFER_WORKSPACE_BASE": str(scratch),
+        "TQDM_DISABLE": "1",
     }
     names = vars(importlib.import_module(TUNER_MODULE))
     device.replace_cuda()

@@ -16,18 +16,16 @@ _ALL = tuple(range(TACTICS))
 
 def draw_healthy_warm_up(rng: random.Random) -> WarmUp:
     """The ranks differ in their pace, their keys, their shapes and the tactics that fail."""
-    ops = _draw_ops(rng)
-    for number, op in enumerate(ops):
-        has_cache = any(op.cached)
-        ops[number] = replace(
-            op,
-            late_seconds=tuple(rng.choices((0, 0.2), (20, 1), k=MAX_TP)),
-            width=_each(rng, 0.3, 8, (8, 16)),
-            failing=_each(rng, 0.2 * (not has_cache), (), ((), (0,), (3,))),
-            communicates=rng.random() < 0.2 and not has_cache,
-        )
-        if ops[number].communicates:
-            ops[number] = replace(ops[number], failing=((),))
+    ops = []
+    for op in _draw_ops(rng):
+        late = tuple(rng.choices((0, 0.2), (20, 1), k=MAX_TP))
+        op = replace(op, late_seconds=late, width=_each(rng, 0.3, 8, (8, 16)))
+        match rng.choice(("none", "failures", "collectives")) if op.cached == (0,) else "none":
+            case "failures":
+                op = replace(op, failing=_each(rng, 1, (), ((), (0,), (3,))))
+            case "collectives":
+                op = replace(op, communicates=True)
+        ops.append(op)
     return WarmUp(tuple(ops), like_stock=True, runs_ahead=rng.random() < 0.5)
 
 
@@ -38,15 +36,19 @@ def draw_warm_up(rng: random.Random) -> WarmUp:
             case "cache":
                 op = replace(op, cached=_each(rng, 1, 0, (0, 16, op.tokens[0])))
             case "memory":
-                op = replace(op, short_of_memory=_each(rng, 1, 0, (0, 0, *BUCKETS[:2])))
+                buckets = _each(rng, 1, 0, (0, 0, *BUCKETS[:2]))
+                op = replace(op, short_of_memory=buckets, recovers=rng.random() < 0.5)
             case "lists":
                 lists = (_ALL, _ALL[:-1], _ALL[:-3])
                 op = replace(op, cached=(0,), tactics=_each(rng, 1, _ALL, lists))
-            case "calls" if not op.nested:
+            case "calls":
                 # Seldom with a collective after it, because a blocked rank takes long to tell.
                 calls = _each(rng, 1, 2, (0, 2, 3))
                 op = replace(op, calls=calls, then_all_reduce=rng.random() < 0.1)
         ops.append(op)
+    # In step, FlashInfer 0.7.3 raises for lists that differ, and for calls that pair up wrongly.
+    if any(len(op.tactics) > 1 or op.tuned_as != op.name for op in ops):
+        ops[:0] = Op("first", calls=(1, 0), then_all_reduce=False), Op("second")
     return WarmUp(tuple(ops), runs_ahead=rng.random() < 0.5)
 
 

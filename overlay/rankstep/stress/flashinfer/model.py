@@ -33,7 +33,7 @@ class _Runner:
 
     def get_cache_key_extras(self, inputs: Any) -> tuple[object, ...]:
         # As upstream's MoE runner, which puts its TP and EP rank here.
-        return self.op.name, self._model.mapping.rank * self.op.rank_in_key
+        return *self.op.name.split("."), self._model.mapping.rank * self.op.rank_in_key
 
     def get_valid_tactics(self, inputs: Any, profile: Any) -> list[int]:
         offered = at(self.op.tactics, self._model.mapping.place)
@@ -45,7 +45,8 @@ class _Runner:
         op, model, place, tokens = self.op, self._model, self._model.mapping.place, len(inputs[0])
         counts = model.counts[op.name]
         if do_preparation:
-            if counts["calls"] == 1 and at(op.short_of_memory, place) == tokens:
+            is_short = at(op.short_of_memory, place) == tokens
+            if is_short and model.has_begun and (counts["calls"] == 1 or not op.recovers):
                 counts["shortages"] += 1
                 raise torch.cuda.OutOfMemoryError("this rank has no room to prepare")
             return
@@ -97,7 +98,7 @@ class Model:
     def run(self, op: Op, tokens: int) -> None:
         self.counts[op.name]["calls"] += 1
         inputs = [torch.ones(tokens, at(op.width, self.mapping.place))]
-        name, runners = op.variant_of or op.name, self._runners[op.name]
+        name, runners = op.tuned_as, self._runners[op.name]
         runner, tactic = self.tuner.choose_one(name, runners, _CONFIG, inputs)
         if op.communicates or op.nested:
             runner(inputs, tactic=tactic)
@@ -124,13 +125,12 @@ class Model:
         with autotuner.autotune(True):
             for op in self._ops:
                 if tokens := at(op.cached, self.mapping.place):
-                    self.counts[op.name]["calls"] = 1
                     self.run(op, tokens)
         self.counts.clear()
         self.has_begun = True
 
     def _picks(self, op: Op) -> dict[str, int]:
-        name, runners = op.variant_of or op.name, self._runners[op.name]
+        name, runners = op.tuned_as, self._runners[op.name]
         picks: dict[str, int] = {}
         for tokens in script.BUCKETS:
             inputs = [torch.ones(tokens, at(op.width, self.mapping.place))]

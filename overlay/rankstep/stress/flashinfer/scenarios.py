@@ -21,7 +21,8 @@ _EXTRA = Op("router", calls=(2, 0), then_all_reduce=False)
 _SYMMETRIC = (
     _GEMM,
     _MOE,
-    Op("other-gemm", runners=2, variant_of="gemm"),
+    Op("gemm.2", runners=2, variant_of="gemm"),
+    Op("gemm.3", runners=2, variant_of="gemm"),
     Op("allreduce", communicates=True),
     Op("outer", nested=Op("inner")),
 )
@@ -46,7 +47,7 @@ _SCENARIOS = (
     _row(
         "all-out-of-memory",
         "every rank runs out of memory in an op's first call, and tunes it in the second",
-        once(replace(_MOE, short_of_memory=(32,), late_seconds=(0, 0.2)), _GEMM, like_stock=True),
+        once(replace(_MOE, short_of_memory=(32,), recovers=True), _GEMM, like_stock=True),
     ),
     _row(
         "healthy-mix",
@@ -92,7 +93,6 @@ _SCENARIOS = (
         lambda rng: [draw_warm_up(rng)],
         "hits",
         default_cycles=25,
-        error=_UPSTREAM_ERROR,
     ),
     _row(
         "rank-without-overlay",

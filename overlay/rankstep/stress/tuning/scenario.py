@@ -39,7 +39,7 @@ class TunerScenario:
         )
 
     def planned_cycles(self, options: Options) -> int | None:
-        if (self.error or self.report) and self.default_cycles == 1:
+        if self.error or self.report:
             return 1
         return None if options.seconds else options.cycles or self.default_cycles
 

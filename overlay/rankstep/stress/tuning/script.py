@@ -53,8 +53,9 @@ class Op:
     # The rest is for FlashInfer. The tactics that the runners offer, and how many those are.
     tactics: tuple[tuple[int, ...], ...] = (tuple(range(TACTICS)),)
     runners: int = 1
-    # The bucket whose preparation runs out of memory in the first call, or 0.
+    # The bucket whose preparation runs out of memory, or 0; and whether in the first call only.
     short_of_memory: tuple[int, ...] = (0,)
+    recovers: bool = False
     # The size that does not change with the tokens.
     width: tuple[int, ...] = (8,)
     # Another op whose name it has for the autotuner, with other extras in its key.
@@ -63,6 +64,10 @@ class Op:
     @property
     def in_lockstep(self) -> bool:
         return self.communicates or self.strategy == "MERGE"
+
+    @property
+    def tuned_as(self) -> str:
+        return self.variant_of or self.name
 
     def with_nested(self) -> list[Op]:
         return [self, *self.nested.with_nested()] if self.nested else [self]

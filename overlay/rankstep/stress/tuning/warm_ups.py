@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -106,7 +107,7 @@ class _WarmUpSession(Session):
 
 
 def _said(ranks: Ranks) -> list[str]:
-    lines = [line.partition("]: ")[2] or line for line in ranks.said().splitlines()]
+    lines = [re.sub(r".*rankstep\[\d+\]: ", "", line) for line in ranks.said().splitlines()]
     starts = ("watchdog:", "  rank ", "the autotuner stays stock", "FlashInfer: ")
     return list(dict.fromkeys(line.strip() for line in lines if line.startswith(starts)))[:24]
 

@@ -21,11 +21,11 @@ from rankstep.engines.flashinfer.hazards import Change
 from rankstep.engines.flashinfer.upstream import OpRunner
 from rankstep.patching.ledger import say
 from rankstep.patching.settings import read_peer_timeout
-from rankstep.tuning.deputy import BLOCKED
+from rankstep.tuning.deputy import BLOCKED, blocked_ranks
 from rankstep.tuning.peers import Peers, name_ranks
 from rankstep.tuning.votes import CacheReport, Vote, Votes, voters_among
 
-_APART, _ENDED, _STOPPED = "apart", "ended", "stopped"
+_APART, _ENDED, _STOPPED, _UNANSWERED = "apart", "ended", "stopped", "unanswered"
 _GROUP = "_tune_process_group"
 
 
@@ -99,6 +99,8 @@ class TuningGroup:
     def agree_on_timer(self, call: Call, runner: int) -> Timer:
         if self.upstream_agrees and not self._is_apart:
             return OwnTimer()
+        # Upstream would do so in the first timing, where nobody could answer for this rank.
+        sys.modules["torch"].cuda.current_stream().synchronize()
         tactics = list(map(name_tactic, call.offered.get(id(call.runners[runner]), ())))
         outcome = self._vote("timing", call, call.looked_up, (runner, call.profile), tactics)
         if outcome is None:
@@ -149,20 +151,36 @@ class TuningGroup:
     def _await(self, vote: Vote, own: CacheReport) -> dict[int, CacheReport]:
         peers = self._peers
 
-        def will_get_own_pick(report: CacheReport) -> bool:
-            is_same = bool(own.plan.tactics) and report.looked_up[:1] == own.looked_up[:1]
-            is_later = own.plan.position >= report.plan.position
-            return is_same and is_later and bool(own.looked_up and report.plan.tactics)
-
         def is_over(missing: list[int], seconds: float) -> bool:
             missing = [rank for rank in missing if rank not in peers.heard(_ENDED)]
             return not missing or self._must_stop(missing, seconds)
 
-        peers.while_waiting = lambda posts: self._votes.give_way(posts, will_get_own_pick)
+        peers.while_waiting = lambda posts: self._answer_others(vote, own, posts)
         try:
             return peers.wait(vote, peers.others, is_over)
         finally:
             peers.while_waiting = lambda _: None
+            self._say_unanswered(set())
+
+    def _answer_others(self, vote: Vote, own: CacheReport, posts: dict[int, CacheReport]) -> None:
+        """A rank gives way only in a deadlock, since it may yet come to the others' op."""
+        peers, votes = self._peers, self._votes
+        votes.abstain_if_in(self._picks.by_name)
+        self._say_unanswered(set(votes.open()))
+
+        def is_about_to_answer(report: CacheReport) -> bool:
+            is_same = own.looked_up[:1] == report.looked_up[:1] != ()
+            return is_same and own.plan.position >= report.plan.position >= (0,)
+
+        stuck = [rank for rank, others in peers.heard(_UNANSWERED).items() if vote in others]
+        missing = set(peers.ranks).difference(posts, peers.heard(_ENDED))
+        if missing and missing <= {*stuck, *blocked_ranks(peers)}:
+            votes.give_way(posts, is_about_to_answer)
+
+    def _say_unanswered(self, votes: set[Vote]) -> None:
+        """Those that this rank cannot come to while it waits in its own."""
+        if votes != self._peers.heard(_UNANSWERED).get(self._peers.rank, set()):
+            self._peers.post(_UNANSWERED, votes)
 
     def _must_stop(self, missing: list[int], seconds: float) -> bool:
         """Only upstream's collective can meet a rank without rankstep, or notice a dead one."""

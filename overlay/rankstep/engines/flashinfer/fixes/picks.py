@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -25,8 +26,13 @@ def digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=6).digest(), "big")
 
 
+def _without_rank(key: CacheKey) -> object:
+    extras = re.sub(r"\b\d+\b", "", repr(key.extras))
+    return key.runner_class_name, key.nearest_profile, extras
+
+
 class Picks:
-    """A cache key may hold the rank, so a name has only the op, the runners and the shapes.
+    """A cache key may hold the rank, so a name leaves out the numbers among its extras.
 
     Keys that differ in nothing else are numbered as they come, which does not depend on how often
     a rank looks each of them up.
@@ -42,9 +48,9 @@ class Picks:
     def name(self, op: str, keys: tuple[CacheKey, ...], *, hit: bool) -> int:
         # A pick that upstream has since dropped must not answer for what replaces it.
         if keys not in self._names or (not hit and self._names[keys] in self.by_name):
-            shapes = digest((op, [(key.runner_class_name, key.nearest_profile) for key in keys]))
-            self._variants[shapes] += 1
-            self._names[keys] = digest((shapes, self._variants[shapes]))
+            kind = digest((op, list(map(_without_rank, keys))))
+            self._variants[kind] += 1
+            self._names[keys] = digest((kind, self._variants[kind]))
         return self._names[keys]
 
     def name_attempt(self, first_name: int) -> Hashable:
