@@ -69,6 +69,10 @@ def test_what_is_a_matter_of_timing_is_no_difference():
     assert list(differences(STOCK, overlay)) == []
 
 
+def test_a_plan_that_only_stock_ends_is_a_difference():
+    assert list(differences(STOCK, None)) == ["it does not end, and on stock it does"]
+
+
 def test_a_failed_request_is_no_clean_end():
     assert ended_cleanly(STOCK)
     assert not ended_cleanly(STOCK | {"requests": {"1 short:0": {"outcome": "failed"}}})

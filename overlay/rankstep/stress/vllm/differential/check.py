@@ -17,6 +17,8 @@ from rankstep.stress.vllm.parts import add_up
 from rankstep.stress.vllm.plan import replay_command
 from rankstep.stress.vllm.scenarios.differential import DIFFERENTIAL, DIFFERENTIAL_SHUTDOWN
 
+# The arm of a tree that has the patches and runs without the overlay.
+PATCHED = "patched"
 # Each takes a new cluster.
 _PLANS_FOR_EACH_SHUTDOWN = 200
 
@@ -27,24 +29,28 @@ def run_differential(
     """`run` runs one part, and returns its checker. Stock has to be the first arm."""
     parts: list[Result] = []
     lost: list[str] = []
+    # The patches leave some hazards in, so there only a difference from stock counts.
+    must_hold = arm not in (STOCK, PATCHED)
     for checker in _run_parts(run, options, shut_down):
         parts.append(part := checker.result())
-        if arm != STOCK and part.verdict.failed:
+        if must_hold and part.verdict.failed:
             return _sum(parts, part.verdict, part.findings, replay=_replay(checker.plan, options))
         if checker.ending["kind"] != "end":
             lost.append(f"did not end the plan {checker.last_plan}: {part.findings[0]}")
     if arm == STOCK:
         return _sum(parts, Verdict.HANG if lost else Verdict.HOLDS, lost[:MAX_FINDINGS])
     stock, own = (_observations(folder / name / DIFFERENTIAL.name) for name in (STOCK, arm))
-    pairs = [(seen, own[key]) for key, seen in stock.items() if ended_cleanly(seen)]
+    pairs = [(seen, own.get(key)) for key, seen in stock.items() if ended_cleanly(seen)]
     if not pairs:
         return _sum(parts, Verdict.INCONCLUSIVE, ["stock ended no plan cleanly"], cycles=0)
     if found := [(pair[0]["steps"], words) for pair in pairs for words in differences(*pair)]:
         findings = [f"in {steps}: {words}" for steps, words in found[:MAX_FINDINGS]]
         return _sum(parts, Verdict.VIOLATION, findings, replay=_replay(found[0][0], options))
-    ratio = sum(its["seconds"] for _, its in pairs) / sum(seen["seconds"] for seen, _ in pairs)
+    seconds = sum(its["seconds"] for _, its in pairs if its)
+    ratio = seconds / sum(seen["seconds"] for seen, _ in pairs)
     outcome = f"as stock in the {len(pairs)} plans that stock ended, in {ratio:.2f} of its time"
-    return _sum(parts, Verdict.HOLDS, [], cycles=len(pairs), outcome=outcome)
+    left_in = [finding for part in parts if part.verdict.failed for finding in part.findings]
+    return _sum(parts, Verdict.HOLDS, left_in[:MAX_FINDINGS], cycles=len(pairs), outcome=outcome)
 
 
 def _run_parts(run: Callable[..., Checker], options: Options, shut_down: bool) -> Iterator[Checker]:

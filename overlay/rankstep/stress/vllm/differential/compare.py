@@ -14,7 +14,10 @@ def ended_cleanly(observed: Event) -> bool:
     return all(request["outcome"] != "failed" for request in observed["requests"].values())
 
 
-def differences(stock: Event, overlay: Event) -> Iterator[str]:
+def differences(stock: Event, overlay: Event | None) -> Iterator[str]:
+    if overlay is None:
+        yield "it does not end, and on stock it does"
+        return
     for step, answer in stock["answers"].items():
         if (other := overlay["answers"].get(step)) != answer:
             yield f"step {step} answers {other}, and on stock {answer}"
