@@ -55,10 +55,10 @@ class HarnessWorker(FaultHooks, worker_base.WorkerBase):  # type: ignore[misc]
             store = dist.HashStore()  # type: ignore[attr-defined]
             dist.init_process_group("gloo", store=store, rank=0, world_size=1)
         else:
-            address = parallel.data_parallel_master_ip
+            address = f"tcp://{parallel.data_parallel_master_ip}:{parallel.get_next_dp_init_port()}"
             dist.init_process_group(
                 "gloo",
-                init_method=f"tcp://{address}:{parallel.get_next_dp_init_port()}",
+                init_method=address if workers > tp * pp else self.distributed_init_method,
                 rank=parallel.data_parallel_rank * tp * pp + self.rank,
                 world_size=workers,
             )
