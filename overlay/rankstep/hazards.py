@@ -30,6 +30,8 @@ class Change(str, Enum):
     CALLS_NUMBERED = "the numbered worker calls of vLLM 0.36"
     MERGE_TIMED_FULLY = "the full timing of MERGE tactics"
     BATCH_CHECKED = "the check that all ranks have a warm-up batch"
+    MEMORY_SKIPPED = "the skipping of a general warm-up that runs out of memory"
+    MEMORY_RAISED = "the error for a general warm-up that runs out of memory"
     TUNER_VOTES = "the autotuner's own vote on cache hits"
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rankstep.recorder.activity import FOR_DEVICE, IN_COLLECTIVE, classify, stack_of
 from rankstep.tuning.peers import Peers
@@ -15,8 +16,13 @@ from rankstep.tuning.votes import Votes
 BLOCKED = "blocked"
 
 
+def is_blocked(thread: int) -> bool:
+    """Going by its stack, which does not show a launch that waits for room on the device."""
+    return classify(stack_of(thread)) in (IN_COLLECTIVE, FOR_DEVICE)
+
+
 def blocked_ranks(peers: Peers) -> set[int]:
-    return {rank for rank, is_blocked in peers.heard(BLOCKED).items() if is_blocked}
+    return {rank for rank, is_so in peers.heard(BLOCKED).items() if is_so}
 
 
 class Deputy(ABC):
@@ -34,7 +40,7 @@ class Deputy(ABC):
         self._watched = 0
 
     @abstractmethod
-    def _cache(self) -> Container[object] | None:
+    def _cache(self) -> Any:
         """What its rank has. None while no peer can be waiting for it."""
 
     @abstractmethod
@@ -57,7 +63,7 @@ class Deputy(ABC):
             yield
 
     def _is_blocked(self) -> bool:
-        return classify(stack_of(self._watched)) in (IN_COLLECTIVE, FOR_DEVICE)
+        return is_blocked(self._watched)
 
     def _run(self) -> None:
         while True:
@@ -69,19 +75,18 @@ class Deputy(ABC):
                 if (cache := self._cache()) is not None:
                     self._answer(cache)
 
-    def _answer(self, cache: Container[object]) -> None:
+    def _answer(self, cache: Any) -> None:
         peers, votes = self._peers, self.votes
         peers.poll()
         votes.abstain_if_in(cache)
-        matters = self._blocked_seconds > self._patience or votes.open() or peers.is_invited()
+        matters = self._blocked_seconds > self._patience or votes.open() or peers.invitations()
         self._count_blocked(bool(matters) and self._is_blocked())
         if peers.rank in (blocked := blocked_ranks(peers)):
             votes.abstain(lambda vote, *_: {*blocked, *peers.heard(vote)} >= set(peers.ranks))
-            peers.decline()
 
-    def _count_blocked(self, is_blocked: bool) -> None:
+    def _count_blocked(self, is_so: bool) -> None:
         # Counted, not read from a clock, so that a suspended job is not taken for a blocked one.
-        self._blocked_seconds = self._blocked_seconds + self._tick if is_blocked else 0.0
+        self._blocked_seconds = self._blocked_seconds + self._tick if is_so else 0.0
         is_long = self._blocked_seconds > self._patience
         if is_long != (self._peers.rank in blocked_ranks(self._peers)):
             self._peers.post(BLOCKED, is_long)

@@ -149,19 +149,19 @@ class Peers:
                 places = "; ".join(f"rank {rank} is at {post[0]}" for rank, post in posts.items())
                 raise RanksDiverged(f"the ranks have to tune in step, but {places}")
 
-    def is_invited(self) -> bool:
-        """Whether peers wait in a meeting for an op, and could all go on without this rank."""
+    def invitations(self) -> list[Any]:
+        """What peers have brought to a meeting for an op, if all could go on without this rank."""
         with self.lock:
             posts = self.heard(("meeting", self._meetings)).values()
-        return bool(posts) and all(post[0].startswith(OP) and post[1] for post in posts)
+        is_optional = all(post[0].startswith(OP) and post[1] for post in posts)
+        return [post[2] for post in posts if is_optional]
 
     def decline(self) -> None:
         with self.lock:
-            if self.is_invited():
-                tag = self._attend("no meeting", True, None)
-                self.post((tag, RECEIVED), None)
-                self.close(tag)
-                self.close((tag, RECEIVED))
+            tag = self._attend("no meeting", True, None)
+            self.post((tag, RECEIVED), None)
+            self.close(tag)
+            self.close((tag, RECEIVED))
 
     def _attend(self, subject: str, optional: bool, payload: object) -> Hashable:
         with self.lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +13,7 @@ class Progress:
     def __init__(self) -> None:
         self.places: list[str] = []
         self.moves = 0
+        self.thread = threading.get_ident()
         # The ranks whose message it waits for.
         self.awaited: list[int] = []
         # The tactics of the current lockstep op that raised here: place -> error.
@@ -19,6 +21,7 @@ class Progress:
 
     @contextmanager
     def at(self, place: str) -> Iterator[None]:
+        self.thread = threading.get_ident()
         self.places.append(place)
         self.moves += 1
         try:

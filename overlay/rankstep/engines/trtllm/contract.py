@@ -5,6 +5,7 @@ Its autotuner changes with most commits, so it is judged by features instead of 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from enum import Enum
@@ -25,9 +26,10 @@ WARM_UP_HOMES = {
     "EncoderRunner": "tensorrt_llm._torch.pyexecutor.engine.runners.encoder",
 }
 # Where those classes keep `mapping` and `dist`.
-DEPENDENCIES = ("self", "self._deps", "self._ctx.deps")
+_DEPENDENCIES = ("self", "self._deps", "self._ctx.deps")
 TUNER_FILE = "_torch/autotuner.py"
 TUNER = f"{TUNER_FILE}:AutoTuner"
+SKIPS_OUT_OF_MEMORY = Era(Change.MEMORY_SKIPPED, Change.MEMORY_RAISED)
 
 _FIRST_PARAMETERS = {
     "AutoTuner.choose_one": "custom_op runners tuning_config inputs",
@@ -101,13 +103,28 @@ def judge_warm_up(source: Source) -> Assessment:
         file, _, owner = home.partition(":")
         is_listed = _file_of(WARM_UP_HOMES.get(owner, "")) == file
         holder = re.search(r"setup_distributed_state\(([\w.]+)\.mapping", code)
-        if not is_listed or (holder and holder[1] not in DEPENDENCIES):
+        if not is_listed or (holder and holder[1] not in _DEPENDENCIES):
             return Assessment(Need.UNKNOWN, f"unknown code: another warm-up, in {home}")
     return Assessment(Need.NEEDED, "its warm-up has the known steps")
 
 
+def judge_general_warm_up(source: Source) -> Assessment:
+    if (finding := judge_warm_up(source)).need is not Need.NEEDED:
+        return finding
+    if reason := outside(SKIPS_OUT_OF_MEMORY, source):
+        return reason
+    home = f"{_file_of(WARM_UP_HOMES['PyTorchModelEngine'])}:PyTorchModelEngine"
+    is_there = home in _warm_ups(source) and source.defines(f"{home}._general_warmup")
+    if not is_there or "self._release_batch_context(" not in _general_warm_up_code(source):
+        return Assessment(Need.UNKNOWN, "unknown code: the general warm-up has moved or changed")
+    return finding
+
+
 def dependencies_of(home: object) -> Any:
-    return getattr(getattr(home, "_ctx", None), "deps", None) or getattr(home, "_deps", home)
+    for path in reversed(_DEPENDENCIES[1:]):
+        with contextlib.suppress(AttributeError):
+            return functools.reduce(getattr, path.split(".")[1:], home)
+    return home
 
 
 def outside(era: Era, source: Source) -> Assessment | None:
@@ -124,6 +141,9 @@ def has(source: Source, change: Enum) -> bool:
         return source.defines(f"{TUNER}._needs_rank_agreement")
     if change is Change.BATCH_CHECKED:
         return bool(re.search(r"(have|should_run)_warmup_batch\(", _warm_up_code(source)))
+    if change in (Change.MEMORY_SKIPPED, Change.MEMORY_RAISED):
+        _, found, handler = _general_warm_up_code(source).partition("OutOfMemoryError")
+        return bool(found) and (change is Change.MEMORY_SKIPPED or " raise\n" in f"{handler}\n")
     timing = source.code_of(f"{TUNER}._profile_single_kernel")
     return change is Change.MERGE_TIMED_FULLY and "!= DistributedTuningStrategy.MERGE" in timing
 
@@ -133,6 +153,11 @@ def _warm_up_code(source: Source) -> str:
     if not code and not (source.folder / TUNER_FILE).exists():
         raise UnreadableSource(f"there is no {TUNER_FILE}")
     return code
+
+
+def _general_warm_up_code(source: Source) -> str:
+    names = "_general_warmup", "_general_warmup_impl"
+    return "\n".join(source.code_of(f"{home}.{n}") for home in _warm_ups(source) for n in names)
 
 
 @functools.lru_cache(maxsize=1)

@@ -22,6 +22,7 @@ class _TunerFacts(TypedDict, total=False):
     stage: int
     batch: bool | None
     from_file: bool
+    out_of_memory: bool
     tuning: bool
     blocked_in: str
     open_ops: list[str]
@@ -64,7 +65,7 @@ def _judge_stage(records: list[Record]) -> Finding:
     ]
     if still >= PATIENT_BEATS and all(blocked for _, blocked in alike):
         hazard = _name_hazard(records)
-        if len(alike) > 1 or (hazard or "").startswith("merge-"):
+        if len(alike) > 1 or (hazard or "").startswith(("merge-", "swallowed-")):
             return Finding(State.DEADLOCKED, summary, hazard, waits)
     return Finding(State.SLOW, summary, None, waits)
 
@@ -72,6 +73,8 @@ def _judge_stage(records: list[Record]) -> Finding:
 def _name_hazard(records: list[Record]) -> str | None:
     if {record.fact("batch") for record in records} >= {True, False}:
         return "missing-batch"
+    if len({bool(record.fact("out_of_memory")) for record in records}) > 1:
+        return "swallowed-out-of-memory"
     tables = [record.fact("ops") or {} for record in records]
     open_ops = max((record.fact("open_ops") or [] for record in records), key=len)
     strategies = [_any_tally(tables, op).get("strategy") for op in open_ops]

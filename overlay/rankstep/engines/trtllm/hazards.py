@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rankstep.engines.trtllm.contract import SKIPS_OUT_OF_MEMORY
 from rankstep.hazards import Change, Era, Hazard
 
 _PULLS = "https://github.com/NVIDIA/TensorRT-LLM/pull"
@@ -10,6 +11,7 @@ _BEFORE_VOTE = Era(until=Change.TUNER_VOTES)
 _RELEASES = {
     _ALWAYS: "TensorRT-LLM from 1.2",
     _BEFORE_VOTE: "TensorRT-LLM from 1.2 until its own vote",
+    SKIPS_OUT_OF_MEMORY: "TensorRT-LLM after 1.2, until it raises that error",
 }
 
 
@@ -45,6 +47,15 @@ HAZARDS = (
         "same-batch",
         14126,
         advice="Leave more memory for the KV cache.",
+    ),
+    _hazard(
+        "swallowed-out-of-memory",
+        "the general warm-up hangs when one rank runs out of memory; the cure is an error",
+        "that rank skips the rest of the forward, in which its peers wait",
+        SKIPS_OUT_OF_MEMORY,
+        "name-out-of-memory",
+        13177,
+        advice="Lower max_num_tokens, or free memory on that rank's GPU.",
     ),
     _hazard(
         "parallel-one-hits",
@@ -146,5 +157,4 @@ HAZARDS = (
 
 NOT_COVERED = (
     "TensorRT-LLM: context parallelism without TP; PARALLEL runners not known to communicate",
-    "TensorRT-LLM: an out-of-memory error that one rank swallows in the general warm-up",
 )

@@ -42,6 +42,7 @@ class _Watcher:
             "stage": mapping.pp_rank,
             "batch": None,
             "from_file": False,
+            "out_of_memory": False,
         }
         self.thread = threading.get_ident()
         job = [os.environ.get(name, "") for name in _JOB_VARIABLES]
@@ -77,6 +78,12 @@ class _Watcher:
         with self.at("warm-up"):
             yield
         self.recorder.note("warm-up ends")
+
+    @contextlib.contextmanager
+    def general_warm_up(self, *_: object, **__: object) -> Iterator[None]:
+        self.facts |= {"batch": None, "out_of_memory": False}
+        with self.at("warm-up"):
+            yield
 
     @contextlib.contextmanager
     def op(
@@ -163,6 +170,21 @@ def _look_up(
 _watchers: list[_Watcher] = []
 
 
+def _noting_lack_of_memory(release_batch_context: _Context) -> _Context:
+    @functools.wraps(release_batch_context)
+    @contextlib.contextmanager
+    def wrapper(*args: object, **kwargs: object) -> Iterator[None]:
+        try:
+            with release_batch_context(*args, **kwargs) as batch:
+                yield batch
+        except sys.modules["torch"].OutOfMemoryError:
+            for watcher in _watchers:
+                watcher.facts["out_of_memory"] = True
+            raise
+
+    return wrapper
+
+
 def install(module: ModuleType, folder: Path) -> None:
     def watcher_of(owner: Tuner) -> _Watcher | None:
         with contextlib.suppress(Exception):
@@ -179,7 +201,7 @@ def install(module: ModuleType, folder: Path) -> None:
         def wrapper(self: Tuner, /, *args: object, **kwargs: object) -> object:
             if (only_tuning and not self.is_tuning_mode) or not (watcher := watcher_of(self)):
                 return method(self, *args, **kwargs)
-            if name == "_run_autotuner_warmup" or not watcher.open_ops:
+            if name.endswith("_warmup") or not watcher.open_ops:
                 watcher.thread = threading.get_ident()
             elif watcher.thread != threading.get_ident():
                 return method(self, *args, **kwargs)
@@ -202,4 +224,7 @@ def install(module: ModuleType, folder: Path) -> None:
         wrap(tuner, "_hit_on_all_ranks", place("hit vote"))
     for home in (getattr(module, name, None) for name in WARM_UP_HOMES):
         wrap(home, "_run_autotuner_warmup", _Watcher.warm_up)
+        wrap(home, "_general_warmup", _Watcher.general_warm_up)
+        if release := getattr(home, "_release_batch_context", None):
+            home._release_batch_context = _noting_lack_of_memory(release)  # type: ignore[union-attr]
         wrap(home, "_create_warmup_request", lambda *_, **__: contextlib.nullcontext())

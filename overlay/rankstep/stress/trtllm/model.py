@@ -73,6 +73,8 @@ class Model:
         self.gather_token_counts(tokens)
         if not self.mapping.is_first_pp_rank():
             self._dist.recv_object(self.mapping.prev_pp_rank(), _ACTIVATION_TAG)
+        if not self.tuner.is_tuning_mode and not at(self._warm_up.has_memory, self.place):
+            raise torch.OutOfMemoryError("no memory for this batch")
         for op in self._ops:
             self._record("op", op=op.name, facts=self._facts_before(op))
             self._stay(at(op.late_seconds, self.place))
@@ -82,6 +84,8 @@ class Model:
                 self.run(op, at(op.tokens, self.place))
             if op.then_all_reduce:
                 device.STREAM.all_reduce(device.MODEL_CHANNEL, runs_ahead=self._warm_up.runs_ahead)
+            if op.then_allgather:
+                self.gather_token_counts(tokens)
         if not self.mapping.is_last_pp_rank():
             self._dist.isend_object(tokens, self.mapping.next_pp_rank(), _ACTIVATION_TAG).wait()
         self._record("tuned")

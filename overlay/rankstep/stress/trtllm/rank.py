@@ -72,7 +72,11 @@ class StrategyRank(TunerRank):
             os.environ[_CACHE_VARIABLE] = str(cache_file)
         model = Model(self._autotuner, self._dist, self._mapping, history, warm_up)
         has_batch = at(warm_up.has_batch, self._mapping.place)
-        history.record("start", rank=self.number, facts={"batches": has_batch})
+        history.record(
+            "start",
+            rank=self.number,
+            facts={"batches": has_batch, "memory": at(warm_up.has_memory, self._mapping.place)},
+        )
         if warm_up.bare:
             model.tuner.setup_distributed_state(self._mapping, self._dist)
             with self._autotuner.autotune():

@@ -129,6 +129,12 @@ _SCENARIOS = (
         once(replace(_ALL_REDUCE, extra_microseconds=(0, 1000))),
     ),
     _row("parallel-never-called", once(replace(_GEMM, calls=(2, 0))), "calls"),
+    TunerScenario(
+        "never-called-then-host",
+        "a rank never calls a PARALLEL op, and waits in a collective of the host",
+        once(replace(_GEMM, calls=(2, 0), then_all_reduce=False, then_allgather=True)),
+        ("calls",),
+    ),
     _row("parallel-in-broadcast", once(replace(_MOE, nested=_GEMM)), "calls"),
     TunerScenario(
         "parallel-communicates",
@@ -168,6 +174,19 @@ _SCENARIOS = (
         lambda _: [WarmUp((_GEMM,), has, has_general=True) for has in ((True,), (True, False))],
         ("batches",),
         error="got no warm-up batch",
+    ),
+    TunerScenario(
+        "all-out-of-memory",
+        "every rank runs out of memory in the general warm-up; all skip it, or all raise as stock",
+        lambda _: [WarmUp((_GEMM,), has_general=True, has_memory=(False,))],
+        error="OutOfMemoryError(",
+    ),
+    _row(
+        "swallowed-out-of-memory",
+        lambda _: [WarmUp((_GEMM,), has_general=True, has_memory=(False, True))],
+        "memory",
+        error=" memory ",
+        one_error_ends=True,
     ),
     _row(
         "merge-lists-differ",

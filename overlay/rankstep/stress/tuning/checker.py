@@ -38,6 +38,11 @@ class WarmUpChecker(ABC):
         self._tuned: set[int] = set()
         self._results: dict[int, dict[str, Any]] = {}
 
+    @property
+    def is_over(self) -> bool:
+        all_ended = len(self.done) + len(self.errors) == self._grid.size
+        return all_ended or (self._scenario.one_error_ends and bool(self.errors))
+
     def feed(self, event: Event) -> None:
         if self.ending:
             return
@@ -97,7 +102,7 @@ class WarmUpChecker(ABC):
         if ending == "died":
             return Verdict.VIOLATION, "", [f"a rank died: {self.ending['error']}", *raised]
         named = [e for e in self.errors.values() if scenario.error and scenario.error in e]
-        if raised and len(named) < self._grid.size:
+        if raised and len(named) < (len(raised) if scenario.one_error_ends else self._grid.size):
             return Verdict.VIOLATION, "", raised
         if self._violations:
             return Verdict.VIOLATION, "", list(self._violations)
@@ -113,7 +118,11 @@ class WarmUpChecker(ABC):
                 [f"the ranks' {fact} never differed" for fact in missed],
             )
         if named:
-            return Verdict.HOLDS, "named error", [f"all ranks raised {named[0]}"]
+            return (
+                Verdict.HOLDS,
+                "named error",
+                raised[:1] if scenario.one_error_ends else [f"all ranks raised {named[0]}"],
+            )
         return Verdict.HOLDS, "", [line for line in said if expected and expected in line][:1]
 
     def _scripts(self) -> Iterator[WarmUp]:

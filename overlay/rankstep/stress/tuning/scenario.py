@@ -25,6 +25,8 @@ class TunerScenario:
     # It also holds if all ranks raise an error with these words, or if the watchdog says these.
     error: str | None = None
     report: tuple[str, ...] = ()
+    # The peers are stuck on their devices, so one rank's error has to do. It ends a real job.
+    one_error_ends: bool = False
     # What the overlay has to say, although the warm-up passes.
     must_say: str | None = None
     grid: Grid = Grid()  # noqa: RUF009

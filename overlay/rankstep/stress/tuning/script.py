@@ -46,6 +46,8 @@ class Op:
     nested: Op | None = None
     # Whether a collective of the model follows, in which early ranks wait.
     then_all_reduce: bool = True
+    # Whether one of the host follows, for which a rank waits with an idle device.
+    then_allgather: bool = False
     # Whether the checker demands that no rank times all tactics.
     must_split: bool = False
     # The only pipeline stage that has it.
@@ -81,6 +83,8 @@ class WarmUp:
     has_batch: tuple[bool, ...] = (True,)
     # Whether a forward that tunes nothing comes first.
     has_general: bool = False
+    # Whether that forward finds the memory that it needs.
+    has_memory: tuple[bool, ...] = (True,)
     uses_cache_file: bool = False
     # Whether the checker demands that nothing is timed.
     all_cached: bool = False

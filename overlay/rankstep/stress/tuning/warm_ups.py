@@ -85,7 +85,7 @@ class _WarmUpSession(Session):
         own_wait = PEER_TIMEOUT if subject.scenarios[scenario].must_say else WATCHDOG_SECONDS
 
         def notice(alive: bool) -> Event | None:
-            if len(checker.done) + len(checker.errors) == len(ranks.processes):
+            if checker.is_over:
                 return {"kind": "end", "said": _said(ranks)}
             if not alive:
                 return {"kind": "died", "error": ranks.cause_of_death(), "said": _said(ranks)}

@@ -26,7 +26,7 @@ from rankstep.tuning.peers import RanksDiverged, name_ranks
 _FIRST_HOME, *_LATER_HOMES = dict.fromkeys(WARM_UP_HOMES.values())
 
 
-def _between_meetings(run_autotuner_warmup: Method) -> Method:
+def between_meetings(run_autotuner_warmup: Method) -> Method:
     # Deferred results are exchanged there, and the encoder's warm-up has no such step.
     reconciles = "cache_pp_send" in inspect.unwrap(run_autotuner_warmup).__code__.co_names
 
@@ -75,7 +75,7 @@ WARMUP_MEETINGS = Fix(
     summary="ranks enter and leave the warm-up together",
     module=_FIRST_HOME,
     other_modules=tuple(_LATER_HOMES),
-    wraps=tuple(Wrap(owner, WARM_UP, _between_meetings, optional=True) for owner in WARM_UP_HOMES),
+    wraps=tuple(Wrap(owner, WARM_UP, between_meetings, optional=True) for owner in WARM_UP_HOMES),
     relies_on=(),
     judge=judge_warm_up,
 )
@@ -86,7 +86,7 @@ SAME_BATCH = Fix(
     module=_FIRST_HOME,
     wraps=(
         Wrap("PyTorchModelEngine", "_create_warmup_request", _on_all_or_none),
-        Wrap("PyTorchModelEngine", "_general_warmup", _between_meetings, optional=True),
+        Wrap("PyTorchModelEngine", "_general_warmup", between_meetings, optional=True),
     ),
     relies_on=(),
     judge=lambda source: outside(Era(until=Change.BATCH_CHECKED), source) or judge_warm_up(source),

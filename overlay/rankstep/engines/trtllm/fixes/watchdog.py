@@ -20,6 +20,7 @@ from rankstep.engines.trtllm.upstream import OpConfig, OpRunner, OptimizationPro
 from rankstep.patching.fix import Fix, Method, Wrap
 from rankstep.patching.ledger import say
 from rankstep.patching.settings import read_watchdog_seconds
+from rankstep.tuning.deputy import is_blocked
 from rankstep.tuning.peers import Peers, name_ranks
 
 _TICKS_PER_LIMIT = 16
@@ -31,20 +32,25 @@ class _Status(NamedTuple):
     place: str
     awaited: list[int]
     failures: dict[str, str]
+    # In a collective or on its device, for half of the limit.
+    is_blocked: bool
 
 
 def _watch(peers: Peers, limit: float) -> None:
     progress, moves, ticks, report_at = peers.progress, -1, 0, _TICKS_PER_LIMIT
+    blocked_ticks = 0
     while True:
         # Counted, not read from a clock, so that a suspended job is not taken for a stuck one.
         time.sleep(limit / _TICKS_PER_LIMIT)
         ticks += 1
         if progress.moves != moves or not progress.places:
             moves, ticks, report_at = progress.moves, 0, _TICKS_PER_LIMIT
+        blocked_ticks = blocked_ticks + 1 if ticks and is_blocked(progress.thread) else 0
         # Until then this thread keeps out of MPI, which could disturb a CUDA graph's capture.
         if ticks < _TICKS_PER_LIMIT // 2:
             continue
-        own = _Status(str(progress), progress.awaited, dict(progress.failures))
+        is_long = blocked_ticks >= _TICKS_PER_LIMIT // 2
+        own = _Status(str(progress), progress.awaited, dict(progress.failures), is_long)
         if peers.any_thread:
             peers.post_status(own)
             peers.poll()

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from rankstep.engines.trtllm.contract import TUNER_MODULE
-from rankstep.engines.trtllm.upstream import Entries, Tuner
+from rankstep.engines.trtllm.upstream import Entries, Shapes, Tuner
 from rankstep.patching.settings import read_peer_timeout
-from rankstep.tuning.deputy import Deputy
+from rankstep.tuning.deputy import Deputy, blocked_ranks, is_blocked
 from rankstep.tuning.peers import Peers
 from rankstep.tuning.votes import Votes
 
@@ -49,6 +49,8 @@ class DeviceDeputy(Deputy):
         super().__init__(peers, votes, tick, read_peer_timeout() * _SHARE_OF_PEER_TIMEOUT)
         self._in_warm_up, self._timing = in_warm_up, False
         self._stream: Any = None
+        # The ops and shapes for which ranks that hit no longer meet, since one did not come.
+        self.unmet: set[tuple[str, Shapes]] = set()
 
     def start(self) -> None:
         with self._turn:
@@ -70,6 +72,19 @@ class DeviceDeputy(Deputy):
 
     def _cache(self) -> Entries | None:
         return current_cache()
+
+    def _answer(self, cache: Entries) -> None:
+        super()._answer(cache)
+        with self._peers.lock:
+            theirs: Entries = {}
+            for invitation in self._peers.invitations():
+                theirs |= invitation.entries
+            # With the same tactic it would have nothing to add, so it need not be blocked for long.
+            is_same = all(cache.get(key, ())[:2] == entry[:2] for key, entry in theirs.items())
+            is_long = self._peers.rank in blocked_ranks(self._peers)
+            if theirs and (is_long or (is_same and is_blocked(self._watched))):
+                self.unmet |= {(op, shapes) for op, _, _, shapes in theirs}
+                self._peers.decline()
 
     def _is_dismissed(self) -> bool:
         return not (_tuner() or self._in_warm_up())

@@ -6,25 +6,38 @@ They meet in the op's own collective anyway, so here a rank that has hit waits t
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile, best_of
 from rankstep.engines.trtllm.fixes.tuning.stage import Stage
-from rankstep.engines.trtllm.upstream import Entry, Shapes
+from rankstep.engines.trtllm.upstream import Entries, Entry, Shapes
 from rankstep.tuning.peers import OP, RanksDiverged
 
 # Entries by shapes and the runner's place in the list, because a key may hold the rank.
 _Table = dict[tuple[Shapes, int], Entry]
 
 
+class _Lookup(NamedTuple):
+    """What a rank brings to the meeting for a call."""
+
+    hit: bool
+    entries: Entries
+    table: _Table
+
+
 def choose_in_lockstep(stage: Stage, call: Call) -> object:
     peers, subject, hit = stage.peers, OP + call.op, call.hit
-    if hit and call.op in stage.ops_of_subgroups:
-        return call.answer()
-    reports = peers.meet(subject, (hit, _table(call, [call.looked_up])), optional=hit)
+    sizes = call.op, _shapes(call.looked_up)
+    # Under the lock, since the deputy may be declining this very meeting.
+    with peers.lock:
+        is_unmet = hit and sizes in stage.deputy.unmet
+    entries = {key: call.cache[key] for key in call.looked_up if key in call.cache}
+    lookup = _Lookup(hit, entries, _table(call, [call.looked_up]))
+    reports = {} if is_unmet else peers.meet(subject, lookup, optional=hit)
     if not reports:
-        stage.ops_of_subgroups.add(call.op)
-    if all(its_hit for its_hit, _ in reports.values()):
-        _adopt(call, [call.looked_up], (table for _, table in reports.values()))
+        stage.deputy.unmet.add(sizes)
+    if all(report.hit for report in reports.values()):
+        _adopt(call, [call.looked_up], (report.table for report in reports.values()))
         return call.answer()
     # Upstream would do this next, and it changes what is lacking.
     call.tuner.cache_pp_recv()

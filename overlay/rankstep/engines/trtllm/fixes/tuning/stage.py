@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from rankstep import __version__
 from rankstep.engines.trtllm.fixes.tuning.call import Call, Profile
@@ -44,11 +44,12 @@ class Stage:
         with self.peers.lock:
             self.peers.new_epoch()
             self.deputy.votes = Votes(self.peers, self._settled_entries)
-        # The cached MERGE ops that some rank does not call.
-        self.ops_of_subgroups: set[str] = set()
+            self.deputy.unmet.clear()
         # The ops on which the ranks must end up agreeing, and whether the first rank decides.
         self.shared_ops: dict[str, bool] = {}
         self.deferred: dict[Profile, Call] = {}
+        # Numbers the forwards of a general warm-up.
+        self.general_forwards: Iterator[int] | None = None
 
 
 ON_FORMING: list[Callable[[Peers], None]] = []
