@@ -7,20 +7,17 @@ Run it with a Python that has rankstep's `mpi` extra and torch. `--table` runs n
 from __future__ import annotations
 
 import json
-import os
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 from rankstep.stress.trtllm.scenarios import SCENARIOS
 from rankstep.stress.trtllm.standin.eras import ERAS
+from tuner_table import Results, outcomes, save, stress, with_table
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 RESULTS = CHECKOUT / "ci" / "tuner_results.json"
 PAGE = CHECKOUT / "docs" / "trtllm.md"
-_START, _END = "<!-- ci/tuner_matrix.py -->\n", "<!-- end -->"
-_MARKS = {"holds": "·", "hang": "H", "violation": "V", "named error": "E", "watchdog": "W"}
 # For each column: the eras, the arguments, and RANKSTEP_ENABLE.
 COLUMNS = {
     **{f"Stock {era}": ((era,), ["--stock"], "") for era in ERAS},
@@ -28,27 +25,15 @@ COLUMNS = {
     "Overlay": (ERAS, [], ""),
     "Deferred": (ERAS, [], "deferred-sync"),
 }
-# Column -> era -> scenario -> outcome.
-Results = dict[str, dict[str, dict[str, str]]]
 
 
 def run(era: str, arguments: list[str], enable: str, out: Path) -> dict[str, str]:
-    stress = [sys.executable, "-m", "rankstep", "stress", "--target", "trtllm", "--era", era]
-    command = [*stress, *arguments, "--out", str(out)]
-    if subprocess.call(command, env=os.environ | {"RANKSTEP_ENABLE": enable}) not in (0, 1, 3):
-        raise SystemExit(f"tuner_matrix: the run in {out} did not finish, and was not recorded")
-    results = json.loads((out / "run.json").read_text())["results"]
-    return {result["scenario"]: result["outcome"] or result["verdict"] for result in results}
+    arguments = ["--target", "trtllm", "--era", era, *arguments]
+    return outcomes(stress(arguments, {"RANKSTEP_ENABLE": enable}, out))
 
 
 def page_with_table(results: Results) -> str:
-    rows = [["Scenario", *COLUMNS], ["---", *[":-:"] * len(COLUMNS)]]
-    for name in SCENARIOS:
-        cells = [{_MARKS[era[name]] for era in results[column].values()} for column in COLUMNS]
-        rows.append([f"`{name}`", *("".join(sorted(cell)) for cell in cells)])
-    before, _, rest = PAGE.read_text().partition(_START)
-    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    return before + _START + table + rest[rest.index(_END) :]
+    return with_table(PAGE, "ci/tuner_matrix.py", SCENARIOS, results)
 
 
 def main() -> None:
@@ -58,8 +43,7 @@ def main() -> None:
             column: {era: run(era, arguments, enable, out / f"{number}-{era}") for era in eras}
             for number, (column, (eras, arguments, enable)) in enumerate(COLUMNS.items())
         }
-        lines = [f"{json.dumps(column)}: {json.dumps(eras)}" for column, eras in measured.items()]
-        RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        save(measured, RESULTS)
     PAGE.write_text(page_with_table(json.loads(RESULTS.read_text())))
 
 

@@ -25,6 +25,8 @@ GPU_SIDE = re.compile(
     r"|fastsafetensors|tokenspeed|humming|instanttensor|pynvvideocodec|nvtx)",
     re.IGNORECASE,
 )
+# What importing it needs beside vLLM's own dependencies. The others serve its kernels.
+FLASHINFER_IMPORTS = ("apache-tvm-ffi<0.2", "nvidia-ml-py", "portalocker", "tabulate")
 PIP_TO_UV = {"index-url": "--default-index", "find-links": "--find-links"}
 
 
@@ -119,6 +121,18 @@ def make_bare_environment(version: str) -> Path:
     return folder / "bin" / "python"
 
 
+def make_flashinfer_folder(release: str) -> Path:
+    """For the PYTHONPATH of an environment that has torch. The wheel goes in unchanged."""
+    folder = environments_folder() / f"flashinfer-{release}"
+    stamp, packages = folder / "recipe", [f"flashinfer-python=={release}", *FLASHINFER_IMPORTS]
+    if not (stamp.exists() and stamp.read_text() == f"{packages} {sys.version}"):
+        print(f"Installing FlashInfer {release} into {folder}", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)
+        install(Path(sys.executable), "--no-deps", "--target", str(folder), *packages)
+        stamp.write_text(f"{packages} {sys.version}")
+    return folder
+
+
 def borrow_installed_vllm() -> Path:
     """An environment that sees this Python's packages, so that rankstep need not go among them."""
     folder = environments_folder() / "installed-vllm"
@@ -138,6 +152,7 @@ def main() -> int:
     kinds = parser.add_mutually_exclusive_group(required=True)
     kinds.add_argument("release", nargs="?", help="a vLLM release, such as 0.20.2")
     kinds.add_argument("--python", metavar="VERSION", help="this Python, with no vLLM")
+    kinds.add_argument("--flashinfer", metavar="RELEASE", help="only a folder with this release")
     parser.add_argument("--extras", default="stress", help="rankstep's extras (default: stress)")
     parser.add_argument("--editable", action="store_true", help="install rankstep as editable")
     parser.add_argument(
@@ -146,9 +161,13 @@ def main() -> int:
     options = parser.parse_args()
     if sys.version_info < (3, 10):  # noqa: UP036
         parser.error("needs Python 3.10 or later; name one in $PYTHON")
-    if not re.fullmatch(r"\d[\w.]*", number := options.release or options.python or ""):
+    number = options.release or options.python or options.flashinfer or ""
+    if not re.fullmatch(r"\d[\w.]*", number):
         parser.error(f"{number!r} is not a release number")
     try:
+        if options.flashinfer:
+            print(make_flashinfer_folder(options.flashinfer))
+            return 0
         if options.python:
             python = make_bare_environment(options.python)
         elif options.prefer_installed and importlib.util.find_spec("vllm"):

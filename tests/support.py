@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from rankstep.cli.main import main
 CHECKOUT = Path(__file__).resolve().parent.parent
 ENVIRONMENTS = Path(sys.prefix).parent
 MAIN, OLDEST, NEWEST = "0.20.2", "0.17.1", "0.35.0"
+OLD_FLASHINFER, NEW_FLASHINFER = "0.6.18.post1", "0.7.6.post1"
 FORK = (
     "self.step_counter += 1\n",
     "self.step_counter += 1\n        if getattr(self, 'skips', 0):\n            return True\n",
@@ -29,6 +31,12 @@ def python_with(release):
 
 def vllm_folder(release):
     [folder] = python_with(release).parent.parent.glob("lib/python*/site-packages/vllm")
+    return folder
+
+
+def flashinfer_path(release):
+    folder = ENVIRONMENTS / f"flashinfer-{release}"
+    assert folder.exists(), f"no folder for FlashInfer {release}; run scripts/test"
     return folder
 
 
@@ -48,6 +56,25 @@ def run(*command, cwd="/", **variables):
         text=True,
         check=False,
     )
+
+
+@contextlib.contextmanager
+def started(*command, **variables):
+    """A process that may hang, with its output. Its whole group is killed afterwards."""
+    process = subprocess.Popen(
+        [str(word) for word in command],
+        env=environment(**variables),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def rankstep(*arguments, release=MAIN, **keywords):

@@ -75,7 +75,11 @@ def edited(tmp_path, old, new, file="_torch/autotuner.py"):
 
 @pytest.mark.parametrize(
     ("era", "more"),
-    [("1.2", {"full-timing", "same-batch"}), ("may", {"same-batch"}), ("latest", set())],
+    [
+        ("1.2", {"full-timing", "same-batch"}),
+        ("may", {"same-batch", "name-out-of-memory"}),
+        ("latest", set()),
+    ],
 )
 def test_each_era_gets_what_it_lacks(era, more, tmp_path):
     plan = plan_for_tuner(Source(write_package(tmp_path, era)), Settings())

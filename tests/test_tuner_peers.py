@@ -9,8 +9,10 @@ from torch.distributed import HashStore
 
 from rankstep.engines.trtllm.fixes.tuning.mailbox import StoreMailbox
 from rankstep.engines.trtllm.fixes.tuning.stage import Stage, _call_roll
+from rankstep.tuning.deputy import Deputy
+from rankstep.tuning.mailbox import LogMailbox
 from rankstep.tuning.peers import Peers, RanksDiverged
-from rankstep.tuning.votes import CacheReport
+from rankstep.tuning.votes import CacheReport, Votes
 
 
 def run_ranks(*programs):
@@ -105,3 +107,66 @@ def test_roll_call_is_in_the_format_of_the_first_release():
     assert objection == "rank 1 runs rankstep 0.1.0 with tuner-vote"
     epoch, tag, _, waits = pickle.loads(old.receive_from(0))
     assert (epoch, tag, waits) == (0, "hello", False)
+
+
+class CountingStore:
+    def __init__(self, store):
+        self.store, self.calls = store, 0
+
+    def __getattr__(self, name):
+        self.calls += 1
+        return getattr(self.store, name)
+
+
+@pytest.mark.parametrize("size", [2, 64])
+def test_log_takes_as_few_calls_for_any_size_and_does_not_grow(size):
+    store = HashStore()
+    stores = [CountingStore(store) for _ in range(size)]
+    boxes = [LogMailbox(stores[rank], "log", rank, size) for rank in range(size)]
+    for turn in range(10):
+        for box in boxes:
+            box.send(bytes([turn]))
+        for rank, box in enumerate(boxes):
+            assert list(box.receive()) == [(r, bytes([turn])) for r in range(size) if r != rank]
+    assert max(each.calls for each in stores) <= 10 * 7
+    assert store.num_keys() <= 2 * size + 1
+
+
+def test_log_does_not_wait_for_a_message_that_is_only_numbered():
+    store = HashStore()
+    sender, reader = (LogMailbox(store, "log", rank, 2) for rank in range(2))
+    sender.send(b"first")
+    store.add("log", 1)
+    sender.send(b"third")
+    assert [*reader.receive(), *reader.receive()] == [(0, b"first")]
+
+
+class ScriptedDeputy(Deputy):
+    is_stuck = False
+
+    def _cache(self):
+        return {}
+
+    def _is_dismissed(self):
+        return False
+
+    def _is_blocked(self):
+        return self.is_stuck
+
+
+def test_blocked_rank_abstains_only_when_no_other_can_move():
+    store = HashStore()
+    peers = [Peers(LogMailbox(store, "log", rank, 3), rank, range(3)) for rank in range(3)]
+    voter, blocked, late = (ScriptedDeputy(each, Votes(each, dict), 1, 2) for each in peers)
+    vote = voter.votes.cast("op", CacheReport([], {}))
+
+    def heard_after_ticks():
+        for deputy in (blocked, late) * 5:
+            deputy._answer({})
+        peers[0].poll()
+        return sorted(peers[0].heard(vote))
+
+    blocked.is_stuck = True
+    assert heard_after_ticks() == [0]
+    late.is_stuck = True
+    assert heard_after_ticks() == [0, 1, 2]

@@ -17,6 +17,8 @@ REPORTED = ("warmup-race", "parallel-one-hits", "parallel-communicates")
 NOT_PASSING = {
     "missing-batch": "named error",
     "missing-general-batch": "named error",
+    "all-out-of-memory": "named error",
+    "swallowed-out-of-memory": "named error",
     "merge-lists-differ": "named error",
     "merge-tactic-throws": "watchdog",
 }
@@ -57,11 +59,15 @@ def test_overlay_does_no_harm_on_open_mpi(tmp_path):
         "merge-on-subgroup",
         "healthy-mix",
         "hits-then-device",
+        "all-out-of-memory",
+        "swallowed-out-of-memory",
     )
     stress = ("-m", "rankstep", "stress", "--target", "trtllm", "--compare", "--out", tmp_path)
     process = run(CHECKOUT / "scripts/with-openmpi", "shm", python_with(MAIN), *stress, *rows)
     assert process.returncode == 0, process.stdout + process.stderr
-    assert "stock fails hits-then-device; the overlay holds" in process.stdout
+    assert "stock fails hits-then-device, swallowed-out-of-memory; the overlay" in process.stdout
+    assert "rank 0 ran out of memory in the general warm-up, and left rank 1" in process.stdout
+    assert "all-out-of-memory:" not in process.stdout
 
 
 def test_stock_fails_as_reported_and_each_line_says_stand_in(tmp_path):

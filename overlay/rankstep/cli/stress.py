@@ -55,8 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
         return ExitStatus.HOLDS
     for option, kind in (("control", "controls"), ("topology", "topologies")):
         if (value := getattr(arguments, option)) not in (None, *listing[kind]):
-            choices = ", ".join(listing[kind])
-            raise UsageError(f"--{option}: invalid choice {value!r}; use {choices}")
+            hint = f"use {', '.join(listing[kind])}" if listing[kind] else "this target has none"
+            raise UsageError(f"--{option}: invalid choice {value!r}; {hint}")
     if arguments.topology == "ray":
         require("ray")
     options = Options(
@@ -99,6 +99,7 @@ def _print_list(listing: Mapping[str, Mapping[str, str]], *, as_json: bool) -> N
         print(json.dumps(listing, indent=2))
         return
     for key, title in _TITLES.items():
-        print(title)
+        if listing[key]:
+            print(title)
         for name, summary in listing[key].items():
             print(f"  {name:<26}{summary}")

@@ -9,11 +9,11 @@ from typing import TypedDict
 from rankstep.diagnosis.record import PATIENT_BEATS, Finding, Record, State, name_ranks, say_of
 from rankstep.diagnosis.rules import Rules
 from rankstep.engines.flashinfer.contract import TUNER_FILE
-from rankstep.engines.flashinfer.record import FORWARD
+from rankstep.engines.flashinfer.record import TUNING
 from rankstep.recorder.activity import IN_COLLECTIVE, WAITS
 from rankstep.recorder.recorder import BEAT_SECONDS, IDLE
 
-_PLACES = {IDLE: "a step outside the tuning", FORWARD: "the model's forward"}
+_PLACES = {IDLE: "a step outside the tuning", TUNING: "the model's forward"}
 
 
 class _Tally(TypedDict):

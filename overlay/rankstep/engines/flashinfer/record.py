@@ -20,7 +20,8 @@ from rankstep.engines.flashinfer.upstream import Found, ProcessGroup, Tuner
 from rankstep.patching.fix import Method
 from rankstep.recorder.recorder import IDLE, Recorder
 
-FORWARD = "forward"
+# The place between the ops, while a group is set.
+TUNING = "tuning"
 _OPS_KEPT = 24
 _PROFILES_KEPT = 100
 
@@ -52,7 +53,7 @@ class _Watcher:
     def begin(self) -> None:
         if self.recorder.place == IDLE:
             self.ops, self.times_set = {}, self.times_set + 1
-            self.move(FORWARD)
+            self.move(TUNING)
 
     @contextlib.contextmanager
     def op(self, custom_op: str, *_: object, **__: object) -> Iterator[None]:

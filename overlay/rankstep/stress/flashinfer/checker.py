@@ -50,7 +50,7 @@ class GroupChecker(WarmUpChecker):
         # A rank that comes later takes the earlier one's pick, unless something else is amiss too.
         differs = any(own[1:] for own in (op.cached, op.tactics, op.short_of_memory))
         has_namesake = [other.tuned_as for other in ops].count(op.tuned_as) > 1
-        return is_out_of_step and (differs or has_namesake)
+        return op.may_differ or (is_out_of_step and (differs or has_namesake))
 
 
 def _subsets(places: range) -> list[Sequence[int]]:

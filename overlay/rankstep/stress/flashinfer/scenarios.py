@@ -102,6 +102,14 @@ _SCENARIOS = (
         rank_without_overlay=1,
     ),
     _row(
+        "cached-beside-late-rank",
+        "one rank has an op cached, and a third comes after the peer timeout; none may hang",
+        once(replace(_MOE, cached=(TOKENS, 0), late_seconds=(0, 0, 9), may_differ=True)),
+        "hits",
+        must_say="from op moe on: rank 2 did not come",
+        grid=Grid("torch", tp=3),
+    ),
+    _row(
         "stages-differ",
         "two pipeline stages in one group, of which the first has an op more",
         once(Op("dense", stage=0), _GEMM, _MOE),

@@ -62,6 +62,8 @@ class Op:
     width: tuple[int, ...] = (8,)
     # Another op whose name it has for the autotuner, with other extras in its key.
     variant_of: str = ""
+    # Whether the checker lets the ranks end with different tactics.
+    may_differ: bool = False
 
     @property
     def in_lockstep(self) -> bool:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import sys
 import time
 from collections.abc import Container
 
+from rankstep.engines.flashinfer.contract import TUNER_MODULE
 from rankstep.patching.settings import read_peer_timeout
 from rankstep.tuning.deputy import Deputy
 from rankstep.tuning.peers import Peers
@@ -16,7 +18,7 @@ _SHARE_OF_PEER_TIMEOUT = 1 / 4
 
 
 class StoreDeputy(Deputy):
-    """It serves while the group is set. Some programs never unset it, so it also tires."""
+    """It serves while the group is set. A program may leave it set, so it also tires when idle."""
 
     def __init__(self, peers: Peers, votes: Votes, names: Container[object]) -> None:
         self._timeout = read_peer_timeout()
@@ -38,6 +40,9 @@ class StoreDeputy(Deputy):
         return self._names
 
     def _is_dismissed(self) -> bool:
+        tuner = sys.modules[TUNER_MODULE].AutoTuner._instance
+        if tuner and tuner.is_tuning_mode:
+            self._until = time.monotonic() + self._timeout
         return self._has_ended or time.monotonic() > self._until
 
     def _answer(self, cache: Container[object]) -> None:
@@ -45,4 +50,4 @@ class StoreDeputy(Deputy):
             super()._answer(cache)
         except RuntimeError:
             # A store that has gone is for the tuning thread to report.
-            self._until = 0.0
+            self._has_ended = True

@@ -62,7 +62,7 @@ class TuningGroup:
         # Then every call is a collective, and upstream keeps the ranks in step within it.
         self.upstream_agrees = hasattr(sys.modules[TUNER_MODULE], MARKS[Change.STEPS_AGREED])
         self._peers, self._picks, self._timeout = peers, Picks(), read_peer_timeout()
-        self._votes = Votes(peers, lambda: self._picks.by_name)
+        self._votes = Votes(peers, self._picks.settled)
         self.deputy = StoreDeputy(peers, self._votes, self._picks.by_name)
         self._is_apart, self._is_voting = False, True
         self._hidden: object = None
@@ -87,7 +87,6 @@ class TuningGroup:
             if self._hidden and not self.calls:
                 vars(sys.modules[TUNER_MODULE])[_GROUP], self._hidden = self._hidden, None
             call.leave()
-            self.deputy.start()
 
     def agree_on(self, step: str, call: Call) -> None:
         """Before a collective that is no timing. Ranks that are apart skip those."""
@@ -100,7 +99,8 @@ class TuningGroup:
         if self.upstream_agrees and not self._is_apart:
             return OwnTimer()
         # Upstream would do so in the first timing, where nobody could answer for this rank.
-        sys.modules["torch"].cuda.current_stream().synchronize()
+        with suppress(RuntimeError):
+            sys.modules["torch"].cuda.current_stream().synchronize()
         tactics = list(map(name_tactic, call.offered.get(id(call.runners[runner]), ())))
         outcome = self._vote("timing", call, call.looked_up, (runner, call.profile), tactics)
         if outcome is None:
@@ -153,6 +153,9 @@ class TuningGroup:
 
         def is_over(missing: list[int], seconds: float) -> bool:
             missing = [rank for rank in missing if rank not in peers.heard(_ENDED)]
+            # After an abstention, upstream's collective would wait in vain.
+            if seconds > self._timeout:
+                self._is_apart |= any(r.lacking is None for r in peers.heard(vote).values())
             return not missing or self._must_stop(missing, seconds)
 
         peers.while_waiting = lambda posts: self._answer_others(vote, own, posts)

@@ -45,6 +45,9 @@ class Picks:
         self._attempts: Counter[int] = Counter()
         self._by_place: dict[Hashable, dict[int, Pick]] = defaultdict(dict)
 
+    def settled(self) -> dict[Hashable, Pick]:
+        return self.by_name
+
     def name(self, op: str, keys: tuple[CacheKey, ...], *, hit: bool) -> int:
         # A pick that upstream has since dropped must not answer for what replaces it.
         if keys not in self._names or (not hit and self._names[keys] in self.by_name):
