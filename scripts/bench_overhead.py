@@ -19,6 +19,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
+from rankstep.engines.flashinfer.fixes.group_vote import GROUP_VOTE
 from rankstep.engines.trtllm.fixes.tuner_vote import TUNER_VOTE
 from rankstep.engines.vllm.fixes.fast_pause import FAST_PAUSE
 from rankstep.engines.vllm.fixes.hold import HOLD
@@ -73,6 +74,12 @@ class Engine:
 
     def choose(self) -> None:
         self.choose_one("op", (), None, ())
+
+    def search_cache(self, *arguments: Any, inputs: Any) -> None: ...
+
+    def choose_and_search(self) -> None:
+        self.choose()
+        self.search_cache("op", (), (), None, inputs=())
 
 
 def wrapped(*fixes: Fix) -> Engine:
@@ -137,6 +144,9 @@ def main() -> None:
             "us a step, with the recorder": added_microseconds(Engine().step, recorded.step),
             "us a step, with that and fast-pause": added_microseconds(Engine().step, both.step),
             "us a choose_one": added_microseconds(Engine().choose, wrapped(TUNER_VOTE).choose),
+            "us a choose_one of FlashInfer": added_microseconds(
+                Engine().choose_and_search, wrapped(GROUP_VOTE).choose_and_search
+            ),
             f"s to diagnose {_RANKS} ranks": diagnose_seconds(Path(scratch, "many")),
             "s to probe 64 ranks": probe_seconds(Path(scratch, "64"), 64, 1),
             "s to probe 64 ranks of 4 workers": probe_seconds(Path(scratch, "256"), 64, 4),

@@ -99,6 +99,8 @@ class Model:
         self.counts[op.name]["calls"] += 1
         inputs = [torch.ones(tokens, at(op.width, self.mapping.place))]
         name, runners = op.tuned_as, self._runners[op.name]
+        if op.is_ranked and hasattr(self.tuner, "rank_tactics"):
+            self.tuner.rank_tactics(name, runners, _CONFIG, inputs, k=2)
         runner, tactic = self.tuner.choose_one(name, runners, _CONFIG, inputs)
         if op.communicates or op.nested:
             runner(inputs, tactic=tactic)

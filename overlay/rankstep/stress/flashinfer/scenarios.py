@@ -24,6 +24,7 @@ _SYMMETRIC = (
     Op("gemm.2", runners=2, variant_of="gemm"),
     Op("gemm.3", runners=2, variant_of="gemm"),
     Op("allreduce", communicates=True),
+    Op("finalize", is_ranked=True),
     Op("outer", nested=Op("inner")),
 )
 
@@ -78,7 +79,7 @@ _SCENARIOS = (
     _row(
         "extra-op-then-collective",
         "one rank tunes an op while its peer waits for it in the model's all-reduce",
-        once(replace(_EXTRA, then_all_reduce=True), _GEMM),
+        once(replace(_EXTRA, is_ranked=True, then_all_reduce=True), _GEMM),
         "calls",
     ),
     _row(

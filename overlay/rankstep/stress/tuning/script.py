@@ -62,6 +62,8 @@ class Op:
     width: tuple[int, ...] = (8,)
     # Another op whose name it has for the autotuner, with other extras in its key.
     variant_of: str = ""
+    # Whether each call first asks for the two best tactics, in the releases that can tell.
+    is_ranked: bool = False
     # Whether the checker lets the ranks end with different tactics.
     may_differ: bool = False
 
