@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Run each vLLM series on its release, and update patches/results.json and the docs' table.
 
-With RANKSTEP=off the patched tree must hold in what its patches claim, and in `hammer`. With the
-overlay on top it must hold in everything.
+With RANKSTEP=off the patched tree must hold in what its patches claim, in `hammer`, and, if it
+orders RPCs, in the sequences that stock serves. With the overlay on top it must hold in everything.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ import time
 from pathlib import Path
 
 from hazard_table import CHECKOUT, read_results
-from patched import patched_copy, vllm_series
+from patched import patched_copy, python_with, vllm_series
 from rankstep.engines.vllm.hazards import HAZARDS
 from rankstep.patchset.series import ROOT, Series
+from rankstep.stress.vllm.scenarios.as_on_stock import AS_ON_STOCK
 
 RESULTS = ROOT / "results.json"
 PAGE = CHECKOUT / "docs" / "patches.md"
@@ -31,13 +32,14 @@ def claims(series: Series) -> list[str]:
 
 
 def run(series: Series, arm: str, out: Path) -> dict[str, str]:
-    make_env = [sys.executable, str(CHECKOUT / "scripts" / "make_env.py"), series.base]
-    python = Path(subprocess.check_output(make_env, text=True).strip())
+    python = python_with(series.base)
     [package] = python.parent.parent.glob("lib/*/site-packages/vllm")
     tree = patched_copy(series, package, out / "tree").parent
-    words = [*claims(series), *_ALSO, "--stock"] if arm == "alone" else ["--all"]
+    as_on_stock = [each.name for each in AS_ON_STOCK] * ("unpaused-rpc" in claims(series))
+    words = [*claims(series), *_ALSO, *as_on_stock, "--stock"] if arm == "alone" else ["--all"]
     command = [CHECKOUT / "scripts/offline", python, "-m", "rankstep", "stress", *words]
-    variables = os.environ | {"PYTHONPATH": str(tree), "RANKSTEP": "strict"}
+    folders = os.pathsep.join([str(tree), str(CHECKOUT / "overlay")])
+    variables = os.environ | {"PYTHONPATH": folders, "RANKSTEP": "strict"}
     if subprocess.call([*map(str, command), f"--out={out / 'run'}"], env=variables) not in (
         0,
         1,

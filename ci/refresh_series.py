@@ -14,7 +14,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from patched import vllm_series
+from patched import CI_STEPS, sdist_files, vllm_series
 from rankstep.patchset.git import GitFailed, git
 from rankstep.patchset.series import ROOT, Patch, Series
 from sources import fetch
@@ -30,6 +30,9 @@ def prepare(work: Path, old: Series, new: Path) -> None:
     for branch, package in (("old", fetch(old.base)), ("new", new)):
         git(work, "switch", "--quiet", "--orphan", branch)
         shutil.copytree(package, work / "vllm", dirs_exist_ok=True)
+        if any(CI_STEPS in patch.files for patch in old.patches):
+            (work / CI_STEPS).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(sdist_files(package.parent.name) / CI_STEPS, work / CI_STEPS)
         git(work, "add", "--all")
         git(work, "commit", "--quiet", "--message=base", **_COMMITTER, **author)
         for patch in old.patches if branch == "old" else ():
@@ -44,7 +47,7 @@ def carry(work: Path, patch: Patch) -> str:
     if (work / ".git" / "CHERRY_PICK_HEAD").exists():
         git(work, "commit", "--no-edit", "--cleanup=strip", **_COMMITTER)
         outcome = "merged"
-    elif _succeeds(work, "apply", "--check", "--reverse", "--exclude=tests/*", patch.path):
+    elif _succeeds(work, "apply", "--check", "--reverse", "--include=vllm/*", patch.path):
         outcome = "dropped"
     elif _succeeds(work, "apply", "--check", patch.path):
         git(work, "am", "--keep", patch.path, **_COMMITTER)
@@ -64,6 +67,14 @@ def _succeeds(work: Path, *words: str | Path) -> bool:
     return True
 
 
+def format_patch(work: Path, commit: str) -> str:
+    plain = ("--stdout", "--zero-commit", "--no-signature", "--keep-subject")
+    text = git(work, "format-patch", "-1", *plain, commit)
+    # The patches add neighbouring lines there, and each must also apply without the others.
+    wide, narrow = (git(work, "diff", f"-U{n}", f"{commit}^!", "--", CI_STEPS) for n in (3, 1))
+    return f"{text.replace(wide, narrow)}\n"
+
+
 def refresh(old: Series, new: Path, work: Path, folder: Path) -> None:
     if not work.exists():
         prepare(work, old, new)
@@ -76,9 +87,7 @@ def refresh(old: Series, new: Path, work: Path, folder: Path) -> None:
             lines.append(os.path.relpath(patch.path, folder))
         elif outcome == "merged":
             lines.append(f"{len(lines) + 1:04}-{patch.name}.patch")
-            plain = ("--stdout", "--zero-commit", "--no-signature", "--keep-subject")
-            text = git(work, "format-patch", "-1", *plain, f"merged/{patch.name}")
-            (folder / lines[-1]).write_text(f"{text}\n")
+            (folder / lines[-1]).write_text(format_patch(work, f"merged/{patch.name}"))
     (folder / "series").write_text("".join(f"{line}\n" for line in lines))
 
 

@@ -5,9 +5,13 @@ import hashlib
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 
+from rankstep.patchset import transaction
+from rankstep.patchset.series import all_series
+from rankstep.patchset.tree import Tree
 from support import (
     CHECKOUT,
     ENVIRONMENTS,
@@ -76,6 +80,7 @@ def installed(tmp_path):
 @pytest.fixture
 def checkout(tmp_path):
     root = copy_release(tmp_path / "clone", NEWEST)
+    shutil.copytree(ENVIRONMENTS / "sources" / NEWEST / "sdist/.buildkite", root / ".buildkite")
     git(root, "init")
     git(root, "config", "user.name", "test")
     git(root, "config", "user.email", "test@example.invalid")
@@ -92,7 +97,7 @@ def test_apply_then_revert_restores_every_byte(kind, request, tmp_path):
     assert "would apply" in patches("check", root).stdout
     assert patches("apply", root).returncode == 0
     assert (root / CORE).read_bytes() != original == (tmp_path / "in the cache").read_bytes()
-    assert (root / "tests").exists() == (kind == "checkout")
+    assert (root / "tests").exists() == (root / ".buildkite").exists() == (kind == "checkout")
     assert "is applied" in patches("check", root).stdout
 
     patched = snapshot(root)
@@ -144,6 +149,14 @@ def test_second_series_is_refused(installed):
     check_and_apply_refuse(installed, f"has vllm/{NEWEST} already", "--series", f"vllm/{MAIN}")
 
 
+def test_earlier_form_of_the_series_is_named_and_reverted(installed):
+    before, [series] = snapshot(installed), [s for s in all_series() if s.base == NEWEST]
+    transaction.apply(Tree(installed, "vllm"), replace(series, patches=series.patches[:2]))
+    check_and_apply_refuse(installed, "run `revert`, and then `apply`")
+    assert patches("revert", installed).returncode == 0
+    assert snapshot(installed) == before
+
+
 def patch_then_replace(root, release):
     """As pip or git would: the backups stay, and so do a checkout's new tests."""
     assert patches("apply", root).returncode == 0
@@ -151,6 +164,7 @@ def patch_then_replace(root, release):
     copy_release(root, release)
     if (root / ".git").exists():
         git(root, "add", "vllm")
+        git(root, "restore", ".buildkite")
         git(root, "commit", "--allow-empty", "-m", "Another release")
     else:
         shutil.rmtree(root / f"vllm-{NEWEST}.dist-info")
@@ -268,7 +282,7 @@ def test_stage_makes_a_signed_branch_and_a_description_for_each_patch(checkout, 
     for patch in json.loads(patches("list", "--json").stdout)[f"vllm/{NEWEST}"]:
         message = git(checkout, "log", "-1", "--format=%B", f"rankstep/{patch['name']}")
         assert message.startswith(patch["subject"])
-        assert message.endswith("Signed-off-by: test <test@example.invalid>")
+        assert message.endswith("an AI model\nSigned-off-by: test <test@example.invalid>")
         text = (tmp_path / "texts" / f"{patch['name']}.md").read_text()
         assert "rankstep stress" in text
         assert "has not run on GPUs" in text

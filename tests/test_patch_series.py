@@ -4,13 +4,14 @@ import json
 import re
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import patch_matrix
 import refresh_series
-from patched import patched_copy, sdist_files, vllm_series
+from patched import CI_STEPS, patched_copy, sdist_files, vllm_series
 from rankstep.engines.trtllm.hazards import HAZARDS as TUNER_HAZARDS
 from rankstep.engines.vllm.fixes import FIXES
 from rankstep.engines.vllm.hazards import HAZARDS
@@ -32,6 +33,8 @@ def _environments(monkeypatch):
 
 def git_apply(series, source, folder):
     shutil.copytree(source, folder / "vllm")
+    if any(CI_STEPS in patch.files for patch in series.patches):
+        shutil.copytree(sdist_files(series.base) / ".buildkite", folder / ".buildkite")
     for patch in series.patches:
         process = run("git", "apply", "--whitespace=error", patch.path, cwd=folder)
         assert process.returncode == 0, process.stderr
@@ -43,7 +46,7 @@ def test_series_applies_and_passes_its_releases_ruff(series, tmp_path):
     git_apply(series, source_of(series.base), tmp_path)
     assert present_of(series, tmp_path / "vllm") == list(series.patches)
     shutil.copy(sdist_files(series.base) / "pyproject.toml", tmp_path)
-    files = {file for patch in series.patches for file in patch.files}
+    files = {file for patch in series.patches for file in patch.files if file.endswith(".py")}
     # ruff would learn this from a whole checkout.
     own = "--config=lint.isort.known-first-party=['vllm','tests']"
     for check in (["check", own], ["format", "--check"]):
@@ -62,7 +65,7 @@ def test_each_patch_cures_what_it_names_and_stands_without_rankstep(series):
         assert set(patch.listed("Replaces-Fixes")) <= {fix.name for fix in FIXES}
         assert not any(re.search(r"(import|from) rankstep", hunk.after) for hunk in patch.hunks)
         if series.base == NEWEST or series.project == "trtllm":
-            assert any(file.startswith("tests/") for file in patch.files)
+            assert patch.tests
         for hazard in patch.listed("Cures"):
             # A shared patch names what it cures in any of its releases.
             assert {measured[other.name][hazard][0] for other in sharing} & {"hang", "violation"}
@@ -92,6 +95,17 @@ def test_refresh_carries_a_series_to_another_release(tmp_path):
     new = read_series(tmp_path / "vllm/0.31.0")
     assert [patch.headers for patch in new.patches] == [patch.headers for patch in old.patches]
     git_apply(new, source_of("0.31.0"), tmp_path / "tree")
+
+
+def test_refresh_keeps_the_lines_for_upstreams_ci(tmp_path):
+    [newest] = [s for s in vllm_series() if s.base == NEWEST]
+    old = replace(newest, patches=newest.patches[:1])
+    refresh_series.prepare(tmp_path / "work", old, source_of(NEWEST))
+    text = refresh_series.format_patch(tmp_path / "work", f"old-{old.patches[0].name}")
+    # Without the commit ids of `index` lines, whose length depends on the repository.
+    assert re.sub(r"\nindex .*", "", text) == re.sub(
+        r"\nindex .*", "", old.patches[0].path.read_text()
+    )
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,14 @@ class Project:
     # What a series with this `{base}` has run on.
     measured_on: str
     stress_options: str
-    # Of a pull request, with `{why}`, `{what}`, `{result}` and `{checklist}`.
+    # Of a pull request, with `{why}`, `{what}`, `{result}`, `{related}` and `{limits}`.
     template: str
+    # What leads in the command of a regression test.
+    about_test: str = "The regression test:"
+    # How that test was run on this `{base}`, which was built from `{commit}`.
+    test_ran_on: str = "On {commit}:"
+    # The lines of a commit message above its sign-off.
+    trailers: tuple[str, ...] = ()
 
 
 def load_project(engine: str) -> Project:

@@ -43,6 +43,10 @@ class Patch:
     def files(self) -> list[str]:
         return list(dict.fromkeys(hunk.file for hunk in self.hunks))
 
+    @property
+    def tests(self) -> list[str]:
+        return [file for file in self.files if file.startswith("tests/")]
+
     def listed(self, header: str) -> list[str]:
         return self.headers.get(header, "").replace(",", " ").split()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rankstep.errors import UsageError
 from rankstep.patchset.git import GitFailed, git
+from rankstep.patchset.project import load_project
 from rankstep.patchset.pull_request import describe
 from rankstep.patchset.series import Patch, Series
 from rankstep.patchset.transaction import obstacle
@@ -61,5 +62,6 @@ def _commit(tree: Tree, series: Series, patch: Patch, parent: str, identity: str
         except GitFailed as error:
             raise DoesNotApply(series, patch, tree, error) from None
         content = git(tree.root, "write-tree", GIT_INDEX_FILE=index)
-    message = f"{patch.subject}\n\n{patch.description}\n\nSigned-off-by: {identity}\n"
+    trailers = "\n".join([*load_project(series.project).trailers, f"Signed-off-by: {identity}"])
+    message = f"{patch.subject}\n\n{patch.description}\n\n{trailers}\n"
     return git(tree.root, "commit-tree", content, "-p", parent, stdin=message)

@@ -99,7 +99,10 @@ def rehearse(tree: Tree, series: Series) -> dict[str, bytes]:
     journal = read_journal(tree)
     if journal and not journal.is_outdated_in(tree):
         if journal.is_whole_in(tree):
-            raise Refusal(f"{tree.package} has {journal.series} already")
+            is_current = len(present_of(series, tree.package)) == len(series.patches)
+            differs = journal.series == series.name and not is_current
+            remedy = ", in another form; run `revert`, and then `apply`" * differs
+            raise Refusal(f"{tree.package} has {journal.series} already{remedy}")
         if _to_undo(tree, journal):
             raise _CutShort("an apply or a revert was cut short; run either again")
     if reason := obstacle(tree, series):

@@ -55,7 +55,7 @@ class Tree:
         return None
 
     def files_of(self, series: Series) -> list[str]:
-        """An installed package has no tests, and gets none."""
+        """An installed package has no tests and no CI files, and gets none."""
         files = dict.fromkeys(file for patch in series.patches for file in patch.files)
         return [f for f in files if self.is_checkout or f.startswith(f"{self.package.name}/")]
 

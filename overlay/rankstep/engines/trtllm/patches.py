@@ -10,5 +10,6 @@ PROJECT = Project(
     "CPU. It has not run in a real engine or on GPUs.",
     stress_options=" --target trtllm --source .",
     template="## Description\n\n{why}\n\n{what}\n\n## Test Coverage\n\n{result}\n\n"
-    "## PR Checklist\n\n{checklist}\n",
+    "## PR Checklist\n\n- [x] An AI model wrote this change.\n"
+    "- [ ] I have reviewed every line of it.\n",
 )
