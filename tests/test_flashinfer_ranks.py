@@ -39,6 +39,10 @@ def test_overlay_holds_in_every_scenario(tmp_path):
     # A warm-up that stock passes never leaves upstream's own path.
     for name in ("symmetric", "late-rank", "all-out-of-memory", "healthy-mix"):
         assert [*read_events(tmp_path / "overlay" / name / "history.jsonl")][-1]["said"] == []
+    # Only silence counts as a hang, so each tactic has to break it.
+    events = [*read_events(tmp_path / "overlay/symmetric/history.jsonl")]
+    timed = [op["timings"] for e in events if e["kind"] == "results" for op in e["ops"].values()]
+    assert [event["kind"] for event in events].count("tactic") == sum(timed) > 0
 
 
 def test_a_release_that_agrees_by_itself_still_hangs_on_an_extra_op(tmp_path):

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from rankstep.stress.checker import check_history
+from rankstep.stress.history import read_events
 from rankstep.stress.trtllm.scenarios import SCENARIOS
 from rankstep.stress.trtllm.standin.package import write_package
 from support import CHECKOUT, MAIN, assert_one_line_refusal, in_process, python_with, rankstep, run
@@ -42,6 +43,10 @@ def test_overlay_holds_in_every_scenario(tmp_path):
     assert "in all_reduce" in (tmp_path / "overlay/ranks.log").read_text()
     mix = check_history(tmp_path / "overlay/random-mix/history.jsonl")
     assert mix.tactics_checked == results["overlay", "random-mix"]["tactics_checked"] > 0
+    # Only silence counts as a hang, so each tactic has to break it.
+    events = [*read_events(tmp_path / "overlay/symmetric/history.jsonl")]
+    timed = [op["timed"] for e in events if e["kind"] == "results" for op in e["ops"].values()]
+    assert [event["kind"] for event in events].count("tactic") == sum(timed) > 0
 
 
 # ci/tuner_matrix.py has all scenarios in all eras.

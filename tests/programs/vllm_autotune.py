@@ -41,6 +41,7 @@ confinement.die_with_parent()
 config = VllmConfig()
 with set_current_vllm_config(config):
     parallel_state.init_distributed_environment(2, rank, f"tcp://127.0.0.1:{port}", rank, "gloo")
+    parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
 grid = Grid("torch")
 device.STREAM.connect(grid, Mapping(grid, rank))
 config.scheduler_config.max_num_batched_tokens = TOKENS
@@ -48,6 +49,7 @@ for start in ("cold", "warm"):
     warm_up = WarmUp((Op("moe", rank_in_key=True),))
     model = Model(Mapping(grid, rank), Writer(folder / f"{start}.jsonl"), warm_up)
     runner = mock.Mock(vllm_config=config, scheduler_config=config.scheduler_config)
+    runner.speculator = None
     runner.get_model().modules.return_value = []
     runner._dummy_run = lambda model=model, **_: model.forward()
     kernel_warmup.flashinfer_autotune(runner)

@@ -51,7 +51,7 @@ class _Runner:
                 raise torch.cuda.OutOfMemoryError("this rank has no room to prepare")
             return
         if autotuner.is_in_profile_measurement():
-            counts["timed runs"] += 1
+            model.note_timed_run(op, tokens, tactic)
             if tactic in at(op.failing, place):
                 raise ValueError(f"tactic {tactic} does not fit this rank")
         if op.nested:
@@ -71,6 +71,7 @@ class Model:
         self.mapping, self.measured, self.has_begun = mapping, warm_up.measured, False
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
         self._history, self._warm_up = history, warm_up
+        self._timed: set[tuple[str, int, int]] = set()
         self._ops = [op for op in warm_up.ops if op.stage in (None, mapping.pp_rank)]
         self._runners = {op.name: self._build(op) for op in warm_up.all_ops()}
         # As at a new start.
@@ -104,6 +105,13 @@ class Model:
         runner, tactic = self.tuner.choose_one(name, runners, _CONFIG, inputs)
         if op.communicates or op.nested:
             runner(inputs, tactic=tactic)
+
+    def note_timed_run(self, op: Op, tokens: int, tactic: int) -> None:
+        self.counts[op.name]["timed runs"] += 1
+        if self.has_begun and (op.name, tokens, tactic) not in self._timed:
+            self._timed.add((op.name, tokens, tactic))
+            # So that a slow op is not taken for a hang, and one that goes round in circles is.
+            self._record("tactic")
 
     def record_results(self) -> None:
         runs_a_timing = self.tuner.warmup + self.tuner.repeat

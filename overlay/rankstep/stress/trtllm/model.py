@@ -116,9 +116,12 @@ class Model:
 
     def note_run(self, op: Op, tokens: int, tactic: int) -> None:
         self.counts[op.name]["runs"] += 1
-        if op.name in self._choosing:
-            self._stay(0 if self._timed[op.name] else op.compile_seconds)
-            self._timed[op.name].add((tokens, tactic))
+        timed = self._timed[op.name]
+        if op.name in self._choosing and (tokens, tactic) not in timed:
+            self._stay(0 if timed else op.compile_seconds)
+            timed.add((tokens, tactic))
+            # So that a slow op is not taken for a hang, and one that goes round in circles is.
+            self._record("tactic")
 
     def record_results(self) -> None:
         ops = {

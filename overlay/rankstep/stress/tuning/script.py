@@ -116,7 +116,7 @@ def buckets_up_to(tokens: int) -> tuple[int, ...]:
 
 
 def bucket_of(tokens: int) -> int:
-    return buckets_up_to(tokens)[-1]
+    return max(buckets_up_to(tokens), default=BUCKETS[0])
 
 
 def timings_on_stock(op: Op, place: int, tp: int) -> int:
