@@ -194,7 +194,9 @@ def test_the_table_is_what_was_measured_and_agrees_with_the_hazards():
     }
     assert hangs == {
         "Stock to 0.7.0": {tuple(IDS)},
-        "Stock 0.7.2": {("one-rank-cached", "tactic-lists-differ", "extra-op")},
+        "Stock 0.7.2": {("one-rank-cached", "extra-op")},
         "Stock from 0.7.3": {("extra-op",)},
         "Overlay": {()},
     }
+    # There the extra timing pairs with another kind of collective, and gloo ends the rank.
+    assert results["Stock 0.7.2"]["0.7.2.post1"]["tactic-lists-differ"] == "violation"

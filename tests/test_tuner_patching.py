@@ -28,17 +28,18 @@ torch.cuda = Untouchable()
 from tensorrt_llm._torch import autotuner
 """
 TUNE = """
+from rankstep.stress.history import Writer
 from rankstep.stress.tuning.grid import Grid, Mapping
 from rankstep.stress.trtllm.model import Model
 from rankstep.stress.tuning.script import Op, WarmUp, fastest
 from rankstep.stress.tuning.device import replace_cuda
 from tensorrt_llm._torch import autotuner
-import threading
+import os, threading
 replace_cuda()
 class MPIDist:
     def __getattr__(self, name): raise AssertionError(name)
 op, mapping = Op("gemm", "PARALLEL"), Mapping(Grid(tp={tp}), 0)
-model = Model(autotuner, None, mapping, None, WarmUp((op,)))
+model = Model(autotuner, None, mapping, Writer(os.devnull), WarmUp((op,)))
 model.tuner.setup_distributed_state(mapping, MPIDist())
 model.tuner.is_tuning_mode = {tuning}
 model.run(op, 64)
