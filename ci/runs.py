@@ -29,6 +29,7 @@ OUTPUT = "output.log"
 # The newest, and two that frameworks pin. They get every kind of run.
 MAIN_RELEASES = ("0.36.0", "0.30.0", "0.24.0")
 NEWEST = MAIN_RELEASES[0]
+MAIN_BENCH = f"bench/{NEWEST}/dp2-python"
 # The environment that `scripts/test` gives every extra.
 _FULL_ENVIRONMENT = "0.20.2"
 # Each that a vLLM from 0.27 requires, and the newest.
@@ -230,16 +231,17 @@ def _benchmarks() -> Iterator[Run]:
     layouts = {"dp2": "--dp 2", "dp1": "--dp 1", "tp2": "--dense --tp 2", "dp8": "--dp 8"}
     for way, topology in (("python", "python"), ("http", "serve")):
         for layout, flags in layouts.items():
-            command = f"{_RANKSTEP} bench --samples 15 {flags} --topology {topology}"
-            name, commands = f"bench/{NEWEST}/{layout}-{way}", [f"{command} --out {OUT}/bench"]
-            yield Run(name, 4 if layout == "dp8" else 2, commands, read_bench, NEWEST, alone=True)
+            name = f"bench/{NEWEST}/{layout}-{way}"
+            samples, minutes = (60, 6) if name == MAIN_BENCH else (20, 5 if layout == "dp8" else 2)
+            words = f"bench --samples {samples} {flags} --topology {topology} --out {OUT}/bench"
+            yield Run(name, minutes, [f"{_RANKSTEP} {words}"], read_bench, NEWEST, alone=True)
     every = tuple(registry.ENGINES)
     command = f"scripts/offline {PYTHON} scripts/bench_overhead.py"
     yield Run("overhead/wrappers", 0.5, [command], read_figures, code=every, alone=True)
     yield Run("overhead/start", 0.5, [f"{PYTHON} scripts/bench_start.py"], read_start, alone=True)
-    for ranks, pauses in ((8, 10), (64, 10)):
-        command = f"scripts/offline {PYTHON} scripts/bench_store.py {ranks} --pauses {pauses}"
-        yield Run(f"store/{ranks}", 0.5, [command], read_figures, NEWEST, alone=True)
+    for ranks, minutes in ((8, 0.1), (64, 0.2), (512, 2)):
+        command = f"scripts/offline {PYTHON} scripts/bench_store.py {ranks} --pauses 6"
+        yield Run(f"store/{ranks}", minutes, [command], read_figures, NEWEST, alone=True)
     for target, release in (("trtllm", None), ("flashinfer", "0.7.6.post1")):
         commands = [f"{_RANKSTEP} bench --target {target} --samples 10 --out {OUT}/bench"]
         name = f"warm-up/{target}"

@@ -74,6 +74,8 @@ class SimulatedRank:
             pass
 
     def run(self, pauses: int) -> None:
+        # Or the first ranks' looks would keep the interpreter from starting the others' threads.
+        self._barrier.wait()
         for _ in range(pauses):
             self._report(start_wave=self._wave)
             while len(self._starts.recv_multipart()) < 2:
