@@ -29,7 +29,6 @@ OUTPUT = "output.log"
 # The newest, and two that frameworks pin. They get every kind of run.
 MAIN_RELEASES = ("0.36.0", "0.30.0", "0.24.0")
 NEWEST = MAIN_RELEASES[0]
-MAIN_BENCH = f"bench/{NEWEST}/dp2-python"
 # The environment that `scripts/test` gives every extra.
 _FULL_ENVIRONMENT = "0.20.2"
 # Each that a vLLM from 0.27 requires, and the newest.
@@ -232,7 +231,7 @@ def _benchmarks() -> Iterator[Run]:
     for way, topology in (("python", "python"), ("http", "serve")):
         for layout, flags in layouts.items():
             name = f"bench/{NEWEST}/{layout}-{way}"
-            samples, minutes = (60, 6) if name == MAIN_BENCH else (20, 5 if layout == "dp8" else 2)
+            samples, minutes = {"dp2": (60, 6.5), "dp8": (20, 3)}.get(layout, (20, 1.5))
             words = f"bench --samples {samples} {flags} --topology {topology} --out {OUT}/bench"
             yield Run(name, minutes, [f"{_RANKSTEP} {words}"], read_bench, NEWEST, alone=True)
     every = tuple(registry.ENGINES)

@@ -14,7 +14,7 @@ import results
 from rankstep.engines.vllm.hazards import HAZARDS
 from rankstep.hazards import Hazard, hazards_of
 from results import CHECKOUT, Hashes, Result
-from runs import MAIN_BENCH, NEWEST, Run, all_runs
+from runs import NEWEST, Run, all_runs
 
 _PART = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _FAILED = ("hang", "violation")
@@ -54,7 +54,16 @@ _MEASURES = {
     "polled-throughput": "Throughput beside three pollers",
 }
 _LAYOUTS = {"dp1": "DP=1", "dp2": "DP=2", "dp8": "DP=8", "tp2": "Dense, TP=2"}
+_OF_LAYOUTS = {
+    "cycle": "Update under load",
+    "idle-cycle": "Idle update",
+    "sleep-cycle": "verl's",
+    "paused-rpc": "Paused RPC",
+    "throughput": "Throughput",
+    "polled-throughput": "Polled",
+}
 _STOCK_ARMS = ("stock", "stock-interval-1")
+_MAIN_BENCH = f"bench/{NEWEST}/dp2-python"
 _NOT_MEASURED = "This has not been measured yet.\n"
 
 
@@ -145,7 +154,7 @@ class Parts:
         return table(headings, rows) + self._age(used) or _NOT_MEASURED
 
     def speed(self) -> str:
-        if not (result := self._stored.get(MAIN_BENCH)):
+        if not (result := self._stored.get(_MAIN_BENCH)):
             return _NOT_MEASURED
         rows = []
         for name, title in _MEASURES.items():
@@ -160,15 +169,15 @@ class Parts:
         rows, found = [], self._of("bench")
         for run, result in found.items():
             layout, way = run.name.rpartition("/")[2].split("-")
-            if run.name != MAIN_BENCH and "cycle" in result["figures"]:
-                ratios = [_ratio(result, name) for name in ("cycle", "idle-cycle", "paused-rpc")]
+            if run.name != _MAIN_BENCH and "cycle" in result["figures"]:
+                ratios = [_ratio(result, n) if n in result["figures"] else "" for n in _OF_LAYOUTS]
                 forwards = [
                     f"{figure['median_forwards']:g}"
                     for figure in result["figures"]["cycle"].values()
                 ]
                 title = f"{_LAYOUTS[layout]}, {'HTTP' if way == 'http' else 'Python'}"
                 rows.append([title, *ratios, "/".join(forwards)])
-        headings = "Deployment", "Update under load", "Idle update", "Paused RPC", "Forwards"
+        headings = "Deployment", *_OF_LAYOUTS.values(), "Forwards"
         return table(headings, rows) + self._age(found.values()) if rows else _NOT_MEASURED
 
     def overhead(self) -> str:
@@ -211,7 +220,7 @@ class Parts:
                 said = _outcome(some, _FAMILIES[families[0]][1])
                 age = "" if current else " (out of date)"
                 lines.append(f"- {what}, on vLLM {_span(r.subject for r in some)}: {said}{age}.\n")
-        if (result := self._stored.get(MAIN_BENCH)) and "cycle" in result["figures"]:
+        if (result := self._stored.get(_MAIN_BENCH)) and "cycle" in result["figures"]:
             age = "" if self._is_current(result) else " (out of date)"
             lines.append(
                 f"- Against stock's fastest setting, a pause, update and resume take "
