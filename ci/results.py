@@ -6,8 +6,9 @@ import ast
 import fcntl
 import hashlib
 import json
+import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,13 @@ from rankstep import registry  # noqa: E402
 from rankstep.patching.shapes import fingerprint_of  # noqa: E402
 
 FILE = CHECKOUT / "ci" / "results.json"
-PATCHES = "patches"
+PATCHES, DIAGNOSIS = "patches", "diagnosis"
 # The files of an engine's folder that do nothing in a job.
 _ONLY_FOR_COMMANDS = ("exposure", "hazards", "patches", "upstream")
+# A job loads these only for `end-on-hang`, so only the runs that ask `diagnose` depend on them.
+_OF_DIAGNOSIS = re.compile(r"rankstep\.(diagnosis\..*|engines\.\w+\.diagnose)")
 Result = dict[str, Any]
-# For each engine, and for the patches: the hash of its code.
+# For each engine, for `diagnose` and for the patches: the hash of its code.
 Hashes = dict[str, str]
 
 
@@ -59,28 +62,38 @@ def is_current(result: Result, hashes: Hashes) -> bool:
 
 def current_hashes(checkout: Path = CHECKOUT) -> Hashes:
     """Comments, docstrings, annotations, log lines and layout do not count."""
-    hashes = {}
-    for engine in registry.ENGINES:
-        modules = modules_in_engine(engine, checkout / "overlay")
-        hashes[engine] = fingerprint_of([modules[name] for name in sorted(modules)])[:8]
+    parts = {engine: modules_in_engine(engine, checkout / "overlay") for engine in registry.ENGINES}
+    rules = [f"rankstep.engines.{engine}.diagnose" for engine in registry.ENGINES]
+    parts[DIAGNOSIS] = _with_imports(["rankstep.diagnosis.folder", *rules], checkout / "overlay")
+    hashes = {
+        part: fingerprint_of([modules[name] for name in sorted(modules)])[:8]
+        for part, modules in parts.items()
+    }
     patches = [*checkout.glob("patches/*/*/*.patch"), *checkout.glob("patches/*/*/series")]
     text = b"".join(path.read_bytes() for path in sorted(patches))
     return hashes | {PATCHES: hashlib.sha256(text).hexdigest()[:8]}
 
 
 def modules_in_engine(engine: str, root: Path) -> dict[str, ast.Module]:
-    """The engine's folder, the import hook, and all of rankstep that those import."""
+    """The engine's folder, the import hook, and all that those import, but for `diagnose`."""
     own = f"rankstep.engines.{engine}"
     outside = {f"{own}.{name}" for name in _ONLY_FOR_COMMANDS}
     # Some are loaded by name, so the imports alone would not find them.
     files = root.joinpath(*own.split(".")).rglob("*.py")
     wanted = [".".join(file.relative_to(root).with_suffix("").parts) for file in files]
     wanted += ["rankstep.boot", "rankstep.plugin", "rankstep.activation"]
+    return _with_imports(wanted, root, lambda name: name in outside or _OF_DIAGNOSIS.match(name))
+
+
+def _with_imports(
+    wanted: list[str], root: Path, leaves_out: Callable[[str], object] = lambda name: False
+) -> dict[str, ast.Module]:
     found: dict[str, ast.Module] = {}
     while wanted:
         name = wanted.pop()
-        path = root.joinpath(*name.split(".")).with_suffix(".py")
-        if name not in found and name not in outside and path.is_file():
+        path = root.joinpath(*name.split("."))
+        path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+        if name not in found and not leaves_out(name) and path.is_file():
             found[name] = module = ast.parse(path.read_bytes())
             module.body = [node for node in module.body if not _is_for_types(node)]
             wanted += _imports([found[name]])

@@ -21,7 +21,7 @@ from rankstep.stress.trtllm.command import ERAS
 from rankstep.stress.vllm.layout import WORKERS
 from rankstep.stress.vllm.scenarios import SCENARIOS
 from releases import as_numbers, last_of_each_minor
-from results import CHECKOUT, PATCHES, Result
+from results import CHECKOUT, DIAGNOSIS, PATCHES, Result
 
 # These stand for a run's Python and for its folder.
 PYTHON, OUT = "{python}", "{out}"
@@ -162,7 +162,8 @@ def _stress(words: str, folder: str = "stress") -> str:
 
 
 def _on_vllm(name: str, minutes: float, words: str) -> Run:
-    return Run(name, minutes, [_stress(words)], read_stress, name.split("/")[1])
+    code = ("vllm", DIAGNOSIS) if "--record" in words else ("vllm",)
+    return Run(name, minutes, [_stress(words)], read_stress, name.split("/")[1], code)
 
 
 def _on_each_worker(words: list[str], flags: str = "") -> list[str]:
@@ -234,7 +235,7 @@ def _benchmarks() -> Iterator[Run]:
             samples, minutes = {"dp2": (60, 6.5), "dp8": (20, 3)}.get(layout, (20, 1.5))
             words = f"bench --samples {samples} {flags} --topology {topology} --out {OUT}/bench"
             yield Run(name, minutes, [f"{_RANKSTEP} {words}"], read_bench, NEWEST, alone=True)
-    every = tuple(registry.ENGINES)
+    every = (*registry.ENGINES, DIAGNOSIS)
     command = f"scripts/offline {PYTHON} scripts/bench_overhead.py"
     yield Run("overhead/wrappers", 0.5, [command], read_figures, code=every, alone=True)
     yield Run("overhead/start", 0.5, [f"{PYTHON} scripts/bench_start.py"], read_start, alone=True)
@@ -273,10 +274,10 @@ def _autotuners() -> Iterator[Run]:
         yield Run(f"trtllm/{era}", 4, commands, read_stress, code=("trtllm",))
     commands = [_stress("--target trtllm --era may --control pr-14240")]
     yield Run("trtllm-control/may", 2, commands, read_stress, code=())
-    commands = [_stress("--target flashinfer --compare --record")]
+    commands, code = [_stress("--target flashinfer --compare --record")], ("flashinfer", DIAGNOSIS)
     for release in reversed(FLASHINFER_RELEASES):
         name = f"flashinfer/{release}"
-        yield Run(name, 2.5, commands, read_stress, code=("flashinfer",), flashinfer=release)
+        yield Run(name, 2.5, commands, read_stress, code=code, flashinfer=release)
 
 
 def _unseen(releases: list[str]) -> Iterator[Run]:
@@ -305,5 +306,5 @@ def all_runs() -> Iterator[Run]:
     yield from (_matrix(release) for release in reversed(minors) if release not in MAIN_RELEASES)
     for release in reversed(minors):
         yield from _stock(release)
-    every = (*registry.ENGINES, PATCHES)
+    every = (*registry.ENGINES, DIAGNOSIS, PATCHES)
     yield Run("tests/all", 20, ["scripts/test --all"], read_status, code=every, alone=True)

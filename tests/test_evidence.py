@@ -14,7 +14,7 @@ import runs
 import tables
 from support import CHECKOUT
 
-HASHES = {"vllm": "new", "trtllm": "new", "flashinfer": "new", "patches": "new"}
+HASHES = dict.fromkeys(("vllm", "trtllm", "flashinfer", "diagnosis", "patches"), "new")
 
 
 def result(code="new", failures=(), **more):
@@ -39,9 +39,11 @@ def test_hash_follows_the_code_of_its_own_engine_and_nothing_else(tmp_path):
     add("engines/vllm/engine.py", "if TYPE_CHECKING:\n    import asyncio\n")
     add("cli/main.py", "changed = 1\n")
     add("engines/trtllm/engine.py", "changed = 1\n")
+    add("engines/vllm/diagnose.py", "changed = 1\n")
     after = results.current_hashes(tmp_path)
-    assert [part for part in before if before[part] != after[part]] == ["trtllm"]
-    assert "rankstep.boot" in results.modules_in_engine("vllm", package.parent)
+    assert [part for part in before if before[part] != after[part]] == ["trtllm", "diagnosis"]
+    hashed = results.modules_in_engine("vllm", package.parent)
+    assert {"rankstep.boot", "rankstep.recorder"} <= set(hashed)
 
 
 def test_runs_are_chosen_by_first_parts_and_patterns():
