@@ -30,7 +30,7 @@ REDUCE, GATHER = "all_reduce|float32|a.py:1 in f", "all_gather|float32|b.py:2 in
 @pytest.mark.parametrize(
     ("release", "words", "beat"),
     [
-        (NEWEST, "--tp 2 named-skip named-size named-kill named-same-place", FAST_BEAT),
+        (NEWEST, "--tp 2 named-skip named-size named-kill named-raise named-same-place", FAST_BEAT),
         (MAIN, "--stock named-stuck named-update named-half-sent", FAST_BEAT),
         # What is only slow must be judged by the real thresholds.
         (NEWEST, "--tp 2 named-start", {}),
@@ -122,6 +122,18 @@ def test_three_ranks_wait_for_a_fourth(last, state, words):
     finding = judge(*WAITING, last)
     assert (finding.state.value, finding.is_proof) == (state, state in ("deadlocked", "dead"))
     assert words in finding.summary
+
+
+def test_job_that_a_workers_exception_has_ended_is_dead_and_names_it():
+    facts = {"trouble": "worker 0 of rank 1 has raised in execute_model"}
+    view = replace(ENGINE.now, place="forward", still=1, facts=facts)
+    ended = {"life": Life.ENDED, "ended": "the group's failure"}
+    engines = [replace(ENGINE, rank=rank, now=view, **ended) for rank in range(2)]
+    workers = [worker(rank, still=1, raised=rank == 1, life=Life.DEAD) for rank in range(2)]
+    finding = judge_group([replace(each, stall=None) for each in (*engines, *workers)]).finding
+    assert finding.state.value == "dead"
+    assert "rank 1 raised E at d.py:4" in finding.raised
+    assert finding.raised in finding.summary
 
 
 @pytest.mark.parametrize(

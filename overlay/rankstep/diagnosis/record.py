@@ -152,6 +152,10 @@ class Record:
             raise WrongField("must be from 0 to below the number of workers", "worker")
         return record
 
+    @property
+    def has_failed(self) -> bool:
+        return self.ended not in ("", "shut down")
+
     def fact(self, name: str) -> Any:
         return self.now.facts.get(name)
 

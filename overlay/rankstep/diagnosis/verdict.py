@@ -87,7 +87,10 @@ def _judge(ranks: list[Record], workers: list[Record]) -> Finding:
         # Whoever waits for the dead looks stalled.
         if earlier.state.is_hang and not (earlier.state is State.STALLED and any_lives):
             doubt = "" if Life.DEAD in lives else earlier.doubt
-            return replace(earlier, summary=f"when last heard, {earlier.summary}", doubt=doubt)
+            earlier = replace(earlier, summary=f"when last heard, {earlier.summary}", doubt=doubt)
+            # Ranks that end themselves never stand still, where the exception would have shown.
+            lacks_cause = "has raised" in earlier.summary and not earlier.raised
+            return _with_first_error(earlier, workers) if lacks_cause else earlier
     return _judge_loss(ranks or workers, workers)
 
 
@@ -114,7 +117,7 @@ def _judge_loss(records: list[Record], workers: list[Record]) -> Finding:
     lives = Life.LIVE, Life.DEAD, Life.ENDED, Life.SILENT
     live, dead, ended, silent = ([r for r in records if r.life is life] for life in lives)
     waited = max((r.now.still for r in live if r.now.place not in (IDLE, STARTING)), default=0)
-    failed = [record for record in ended if record.ended != "shut down"]
+    failed = [record for record in ended if record.has_failed]
     silence = min((record.silence for record in silent), default=math.inf)
     # A process of this machine that is silent is known to be there.
     is_here = any(record.machine == machine() for record in silent)
@@ -122,8 +125,8 @@ def _judge_loss(records: list[Record], workers: list[Record]) -> Finding:
     # An engine that ends takes its workers with it, so only one that went before it is a cause.
     ends = {r.rank: r.written for r in failed} | {r.rank: math.inf for r in live}
     lost = [w for w in workers if w.life is Life.DEAD and w.written < ends.get(w.rank, 0)]
-    raised, doubt = _first_error(workers), ""
-    if lost and not (dead or raised):
+    doubt = ""
+    if lost and not (dead or _first_error(workers)):
         dead = [min(lost, key=lambda worker: worker.written)]
     if failed and not dead:
         first = min(failed, key=lambda record: record.written)
@@ -139,8 +142,14 @@ def _judge_loss(records: list[Record], workers: list[Record]) -> Finding:
     else:
         return Finding(State.ENDED, say_of_all(ended or records, "has shut down"))
     hazard = rules_for(records[0].engine).hazard_after_death(records)
-    summary += f"; before that, {raised}" if raised else ""
-    return Finding(State.DEAD, summary, hazard, [], doubt, waited * BEAT_SECONDS, raised)
+    finding = Finding(State.DEAD, summary, hazard, [], doubt, waited * BEAT_SECONDS)
+    return _with_first_error(finding, workers)
+
+
+def _with_first_error(finding: Finding, workers: list[Record]) -> Finding:
+    if not (raised := _first_error(workers)):
+        return finding
+    return replace(finding, summary=f"{finding.summary}; before that, {raised}", raised=raised)
 
 
 def _first_error(records: list[Record]) -> str:

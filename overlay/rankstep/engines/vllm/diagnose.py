@@ -91,7 +91,9 @@ def judge(records: list[Record]) -> Finding:
     if starting := [record.rank for record in records if record.now.place == STARTING]:
         return Finding(State.SLOW, say_of(starting, "is starting", "are starting"))
     if trouble := next(filter(None, (record.fact("trouble") for record in records)), ""):
-        state = State.DEAD if trouble.endswith(("has died", "has gone")) else State.DEADLOCKED
+        has_failed = any(record.has_failed for record in records)
+        is_dead = has_failed or trouble.endswith(("has died", "has gone"))
+        state = State.DEAD if is_dead else State.DEADLOCKED
         return Finding(state, f"the ranks fail their callers, because {trouble}")
     finding = _judge_loops(records)
     if not finding.state.is_hang:
