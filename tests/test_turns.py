@@ -10,8 +10,8 @@ from rankstep.engines.vllm.messages import DIRECT, SHARE_OUTCOME
 from simulated.group import PEER_TIMEOUT, simulate
 from simulated.scheduler import Hang
 
-# `RANKSTEP_TEST_SCHEDULES=20000` makes a soak of it.
-many_schedules = settings(max_examples=int(os.environ.get("RANKSTEP_TEST_SCHEDULES", 50)))
+# `TEST_SCHEDULES=20000` makes a soak of it.
+many_schedules = settings(max_examples=int(os.environ.get("TEST_SCHEDULES", 50)))
 seeds = st.integers(0, 2**32)
 shapes = st.fixed_dictionaries(
     {"seed": seeds, "size": st.integers(2, 4), "votes": st.booleans(), "runs_ahead": st.booleans()}
