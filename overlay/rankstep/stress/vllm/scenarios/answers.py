@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import random
 import signal
 import time
-from collections.abc import Callable
-from typing import Any
 
 from rankstep.stress.target import Feature
 from rankstep.stress.vllm.gates import call_meets_forward
@@ -17,10 +16,10 @@ from rankstep.stress.vllm.scenarios.failures import (
     ANY_ERROR,
     FAULT,
     expect_errors,
+    failure,
     load_all_ranks,
     soon,
 )
-from rankstep.stress.vllm.scenarios.scenario import Cycle, Scenario, scenario
 from rankstep.stress.vllm.servers import Server
 
 # vLLM gives its engines a while to finish their requests, and then kills them.
@@ -32,11 +31,7 @@ _IN_PROCESS = (Feature.LIGHT_WORKER, Feature.FRONT_END, Feature.RESTARTS)
 _OVER_HTTP = (Feature.LIGHT_WORKER, Feature.HTTP, Feature.RESTARTS)
 _SERVERS = (Feature.LIGHT_WORKER, Feature.SEPARATE_SERVERS)
 _GATED_SERVER = (Feature.GATES, Feature.HTTP, Feature.ONE_SERVER, Feature.TOKEN_REFERENCE)
-_DEFAULTS: dict[str, Any] = {"needs": _IN_PROCESS, "least_tp_alone": 1, "kills_group": True}
-
-
-def _scenario(name: str, **settings: Any) -> Callable[[Cycle], Scenario]:
-    return scenario(name, FAULT, **_DEFAULTS | settings)
+_scenario = functools.partial(failure, needs=_IN_PROCESS, least_tp_alone=1)
 
 
 async def _strike_last(group: Group, fault: str, method: str, seconds: float = 0) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import random
 import signal
 from collections.abc import Awaitable, Callable
@@ -11,18 +10,29 @@ from typing import Any, TypeVar
 
 from rankstep.hazards import Change, Era
 from rankstep.patching.settings import read_record_folder
+from rankstep.stress.processes import has_waiter
 from rankstep.stress.target import Feature
 from rankstep.stress.vllm.gates import Sightings, delivery
 from rankstep.stress.vllm.group import Group, eventually
 from rankstep.stress.vllm.layout import INJECTED, STALL_SECONDS
 from rankstep.stress.vllm.scenarios.diagnosed import record_folder
-from rankstep.stress.vllm.scenarios.scenario import Cycle, Scenario
+from rankstep.stress.vllm.scenarios.scenario import Cycle, Scenario, scenario
 
 FAULT = "fault"
+_KILLED_DURING_PAUSE = "killed-during-pause"
 ANY_ERROR: dict[str, Any] = {"may_fail_with": ""}
 _NEEDS = (Feature.GATES, Feature.FRONT_END, Feature.RESTARTS)
 _LIGHT = (Feature.LIGHT_WORKER, Feature.FRONT_END)
+_HEADLESS = (Feature.GATES, Feature.HEADLESS_NODE, Feature.RESTARTS)
+# After a kill. With the silence that then counts as a hang, this makes 30 s.
+_PATIENCE_SECONDS = 24
 _T = TypeVar("_T")
+
+
+def failure(name: str, race: str = FAULT, **settings: Any) -> Callable[[Cycle], Scenario]:
+    """Like `scenario`, for one that leaves the group dead unless it says otherwise."""
+    settings = {"needs": _NEEDS, "kills_group": True, **settings}
+    return scenario(name, race, **settings)
 
 
 async def soon(group: Group, awaitable: Awaitable[_T]) -> _T:
@@ -74,7 +84,19 @@ def draw_victim(group: Group, rng: random.Random) -> tuple[str, str]:
     return str(victim), f"rank {victim // group.layout.workers}"
 
 
-async def _failed_update(paused: bool, group: Group, rng: random.Random) -> None:
+@failure("failed-update", least_tp_alone=2)
+async def _failed_paused_update(group: Group, rng: random.Random) -> None:
+    """A paused update raises on one rank; later calls and requests must fail with that error."""
+    await _fail_update(group, rng, paused=True)
+
+
+@failure("failed-update-unpaused", least_tp_alone=2)
+async def _failed_unpaused_update(group: Group, rng: random.Random) -> None:
+    """The same, with no pause."""
+    await _fail_update(group, rng, paused=False)
+
+
+async def _fail_update(group: Group, rng: random.Random, *, paused: bool) -> None:
     victim, name = draw_victim(group, rng)
     await load_all_ranks(group)
     if paused:
@@ -89,7 +111,13 @@ async def _failed_update(paused: bool, group: Group, rng: random.Random) -> None
     expect_errors(group, name, INJECTED)
 
 
+# Over HTTP, a launched server's errors are not kept, since they may quote a prompt.
+@failure(
+    "failed-update-servers",
+    needs=(Feature.TOKEN_REFERENCE, Feature.SEPARATE_SERVERS, Feature.RESTARTS),
+)
 async def _failed_update_of_one_server(group: Group, _: random.Random) -> None:
+    """The same, where each rank has its own server."""
     await group.pause("keep")
     await group.rpc("fault_in_call", "raise", "0", "load_version")
     group.reached(FAULT)
@@ -103,7 +131,9 @@ async def _failed_update_of_one_server(group: Group, _: random.Random) -> None:
     expect_errors(group, "rank 0", INJECTED)
 
 
+@failure("lost-step-error", least_tp=2, least_tp_alone=2)
 async def _lost_step_error(group: Group, rng: random.Random) -> None:
+    """A worker that does not reply raises in a step; the requests must fail with its error."""
     rank, tp = rng.randrange(group.dp), group.layout.tp
     await group.settle()
     await group.rpc(
@@ -119,7 +149,9 @@ async def _lost_step_error(group: Group, rng: random.Random) -> None:
     expect_errors(group, f"worker {tp - 1}{of_rank}", INJECTED)
 
 
+@failure("orphaned-node", needs=_HEADLESS)
 async def _orphaned_node(group: Group, _: random.Random) -> None:
+    """The head node is killed while the group is idle; the headless node must end."""
     await group.settle()
     left = group.node_of(group.dp - 1)
     for process in group.node_of(0):
@@ -133,7 +165,9 @@ async def _orphaned_node(group: Group, _: random.Random) -> None:
     await soon(group, node_has_ended())
 
 
+@failure("forward-during-update", least_tp_alone=1, kills_group=False)
 async def _forward_during_update(group: Group, _: random.Random) -> None:
+    """An update of several calls meets a running group; no forward may run within it."""
     await load_all_ranks(group)
     group.reached(FAULT)
     if hasattr(group.llm, "start_weight_update"):
@@ -151,7 +185,9 @@ async def _forward_during_update(group: Group, _: random.Random) -> None:
     await group.resume()
 
 
+@failure("unfinished-update", least_tp_alone=1, needs=_LIGHT, era=Era(since=Change.UPDATE_STAGED))
 async def _unfinished_update(group: Group, _: random.Random) -> None:
+    """An update is never finished; requests must fail and say so, until it is."""
     await load_all_ranks(group)
     await group.rpc("start_weight_update")
     group.reached(FAULT)
@@ -175,7 +211,14 @@ async def expect_service(group: Group) -> None:
     group.expect(not group.errors, f"the group does not serve again: {list(group.errors)}")
 
 
+@failure(
+    "retried-wake",
+    needs=(Feature.GATES, Feature.FRONT_END, Feature.SLEEP, Feature.TOKEN_REFERENCE),
+    kills_group=False,
+    cycles=3,
+)
 async def _retried_wake(group: Group, rng: random.Random) -> None:
+    """A wake-up fails on one rank while requests wait, and is retried."""
     victim = rng.randrange(group.dp)
     for rank in range(group.dp):
         group.submit(rank, max_tokens=200)
@@ -191,7 +234,9 @@ async def _retried_wake(group: Group, rng: random.Random) -> None:
     await group.drain()
 
 
+@failure("local-error", needs=_LIGHT, kills_group=False)
 async def _local_error(group: Group, rng: random.Random) -> None:
+    """Local RPCs raise on one rank, and a later update is slow; the group must go on serving."""
     victim, other = rng.sample(range(group.dp), 2)
     victim, other = victim * group.layout.workers, other * group.layout.workers
     await group.rpc("fault_in_call", "raise", str(victim), "note")
@@ -211,72 +256,64 @@ async def _local_error(group: Group, rng: random.Random) -> None:
     await group.resume()
 
 
-def _scenario(name: str, summary: str, cycle: Cycle, **more: object) -> Scenario:
-    settings = {"needs": _NEEDS, "kills_group": True, "default_cycles": 1} | more
-    return Scenario(name, summary, (FAULT,), cycle=cycle, **settings)  # type: ignore[arg-type]
+async def _be_patient(group: Group, condition: Callable[[], object]) -> None:
+    await group.in_time(eventually(condition, _PATIENCE_SECONDS), _PATIENCE_SECONDS)
 
 
-FAILURES = (
-    _scenario(
-        "failed-update",
-        "a paused update raises on one rank; later calls and requests must fail with that error",
-        functools.partial(_failed_update, True),
-        least_tp_alone=2,
-    ),
-    _scenario(
-        "failed-update-unpaused",
-        "the same, with no pause",
-        functools.partial(_failed_update, False),
-        least_tp_alone=2,
-    ),
-    _scenario(
-        "failed-update-servers",
-        "the same, where each rank has its own server",
-        _failed_update_of_one_server,
-        # Over HTTP, a launched server's errors are not kept, since they may quote a prompt.
-        needs=(Feature.TOKEN_REFERENCE, Feature.SEPARATE_SERVERS, Feature.RESTARTS),
-    ),
-    _scenario(
-        "lost-step-error",
-        "a worker that does not reply raises in a step; the requests must fail with its error",
-        _lost_step_error,
-        least_tp=2,
-        least_tp_alone=2,
-    ),
-    _scenario(
-        "orphaned-node",
-        "the head node is killed while the group is idle; the headless node must end",
-        _orphaned_node,
-        needs=(Feature.GATES, Feature.HEADLESS_NODE, Feature.RESTARTS),
-    ),
-    _scenario(
-        "forward-during-update",
-        "an update of several calls meets a running group; no forward may run within it",
-        _forward_during_update,
-        least_tp_alone=1,
-        kills_group=False,
-    ),
-    _scenario(
-        "unfinished-update",
-        "an update is never finished; requests must fail and say so, until it is",
-        _unfinished_update,
-        least_tp_alone=1,
-        needs=_LIGHT,
-        era=Era(since=Change.UPDATE_STAGED),
-    ),
-    _scenario(
-        "retried-wake",
-        "a wake-up fails on one rank while requests wait, and is retried",
-        _retried_wake,
-        needs=(Feature.GATES, Feature.FRONT_END, Feature.SLEEP, Feature.TOKEN_REFERENCE),
-        kills_group=False,
-        default_cycles=3,
-    ),
-    _scenario(
-        "local-error",
-        "local RPCs raise on one rank, and a later update is slow; the group must go on serving",
-        _local_error,
-        needs=_LIGHT,
-        kills_group=False,
-    ),
-)
+async def _kill(role: str, group: Group, rng: random.Random) -> None:
+    # vLLM watches only the engines of the front end's own node.
+    rank = rng.choice(
+        [r for r in range(group.dp) if not group.processes("engine", r)[0].get("node")]
+    )
+    [victim, *_] = group.processes(role, None if role == "coordinator" else rank)
+    await group.settle()
+    # A rank that is kept busy does not read the pause, which so cannot end before the kill.
+    latch = group.new_latch()
+    latch.touch()
+    busy = group.ask(rank, "collective_rpc", "hold_at_latch", None, (str(latch),))
+    busy.add_done_callback(lambda call: call.cancelled() or call.exception())
+    held = await eventually(lambda: has_waiter(latch))
+    pause = asyncio.create_task(group.pause("keep", may_fail_with=""))
+    await delivery()
+    if held and not pause.done():
+        group.reached(_KILLED_DURING_PAUSE)
+    group.signal(victim, signal.SIGKILL)
+    await delivery()
+    latch.unlink(missing_ok=True)
+    reader = group.llm.engine_core.resources.output_queue_task
+    # Once the front end has stopped reading answers, patience cannot bring one.
+    await _be_patient(group, lambda: pause.done() or reader.done())
+    group.expect(not await pause, f"the pause succeeded although the {role} was dead")
+    # The RPC in which the rank was held must end too.
+    await asyncio.wait([busy])
+
+
+@failure("silent-death", _KILLED_DURING_PAUSE, least_tp_alone=1)
+async def _engine_death(group: Group, rng: random.Random) -> None:
+    """The engine is killed during an RPC and a pause, which must end within 30 s."""
+    await _kill("engine", group, rng)
+
+
+@failure("worker-death", _KILLED_DURING_PAUSE, least_tp_alone=2)
+async def _worker_death(group: Group, rng: random.Random) -> None:
+    """The worker is killed during an RPC and a pause, which must end within 30 s."""
+    await _kill("worker", group, rng)
+
+
+@failure("coordinator-death", _KILLED_DURING_PAUSE)
+async def _coordinator_death(group: Group, rng: random.Random) -> None:
+    """The coordinator is killed during an RPC and a pause, which must end within 30 s."""
+    await _kill("coordinator", group, rng)
+
+
+@failure("idle-node-death", "killed-while-idle", needs=_HEADLESS)
+async def _idle_node_death(group: Group, _: random.Random) -> None:
+    """An idle headless node is killed; a request to its rank must fail within 30 s."""
+    await group.settle()
+    for process in group.node_of(group.dp - 1):
+        group.signal(process, signal.SIGKILL)
+    await delivery()
+    group.reached("killed-while-idle")
+    request = group.open_requests[group.submit(group.dp - 1)]
+    await _be_patient(group, request.done)
+    await request

@@ -48,11 +48,8 @@ _CAUSES = {
     # An engine may see its peer end before it is ended itself.
     "shut-down": "shut(ting)? down|has (died|gone)",
 }
-# The errors of a call that comes at a bad moment, of a question that the ranks differ on, and of
-# a call that another server takes up later than the peer timeout.
-_NO_FAULT = re.compile(
-    "before the weight update has|resume.* has not come|returned different|did not take up"
-)
+# The errors of a call that comes at a bad moment, and of a question that the ranks differ on.
+_NO_FAULT = "before the weight update has|resume.* has not come|returned different"
 # Less than a late error takes.
 _HASTY_SECONDS = 0.3
 _BAD_CALL = "missing 1 required"
@@ -278,7 +275,9 @@ async def _repair(group: Group, transfer: Transfer | None) -> None:
 
 
 def _errors(group: Group) -> list[str]:
-    return [error for error in group.errors if not _NO_FAULT.search(error)]
+    # Only another server's ranks may take a call up later than the peer timeout.
+    excused = f"{_NO_FAULT}|did not take up" if group.servers[1:] else _NO_FAULT
+    return [error for error in group.errors if not re.search(excused, error)]
 
 
 def _judge_errors(group: Group, fault: str) -> None:

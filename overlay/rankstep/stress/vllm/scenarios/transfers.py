@@ -18,13 +18,15 @@ from rankstep.stress.vllm.scenarios.failures import (
     expect_errors,
     expect_health,
     expect_service,
+    failure,
     load_all_ranks,
     soon,
 )
-from rankstep.stress.vllm.scenarios.scenario import Cycle, Scenario
 from rankstep.stress.vllm.transfer import Transfer
 
 _JOINED: WeakKeyDictionary[Group, Transfer] = WeakKeyDictionary()
+_NEEDS = (Feature.MODEL_RUNNER, Feature.TOKEN_REFERENCE, Feature.FRONT_END, Feature.RESTARTS)
+_scenario = functools.partial(failure, cycles=2, needs=_NEEDS, variant=WEIGHT_TRANSFER)
 
 
 async def joined_trainer(group: Group) -> Transfer:
@@ -38,7 +40,9 @@ def forget_trainer(group: Group) -> None:
     _JOINED.pop(group).end()
 
 
+@_scenario("transfer", least_tp_alone=1, kills_group=False)
 async def _unpaused(group: Group, rng: random.Random) -> None:
+    """A trainer updates a running group."""
     transfer, version = await joined_trainer(group), next(group.versions)
     for rank in range(group.dp):
         group.submit(rank, topic=rng.randrange(8), max_tokens=40)
@@ -55,8 +59,10 @@ async def _unpaused(group: Group, rng: random.Random) -> None:
     await group.drain()
 
 
+@_scenario("transfer-retried", least_tp_alone=2)
 async def _raises_then_retried(group: Group, rng: random.Random) -> None:
-    """The last call fails, so the trainer has sent everything and no rank is blocked."""
+    """It fails on one rank, and is repeated."""
+    # The last call fails, so the trainer has sent everything and no rank is blocked.
     transfer, (victim, name) = await joined_trainer(group), draw_victim(group, rng)
     method = "finish_weight_update" if transfer.has_stages else "reload_weights"
     await group.pause("abort")
@@ -76,7 +82,19 @@ async def _raises_then_retried(group: Group, rng: random.Random) -> None:
     await expect_service(group)
 
 
-async def _joins_badly(more_members: int | None, group: Group, _: random.Random) -> None:
+@_scenario("trainer-absent")
+async def _absent(group: Group, _: random.Random) -> None:
+    """The trainer never joins."""
+    await _join_badly(group, more_members=None)
+
+
+@_scenario("trainer-size")
+async def _wrong_size(group: Group, _: random.Random) -> None:
+    """It expects one more member."""
+    await _join_badly(group, more_members=1)
+
+
+async def _join_badly(group: Group, more_members: int | None) -> None:
     transfer = Transfer(group)
     await load_all_ranks(group)
     group.reached(FAULT)
@@ -87,7 +105,19 @@ async def _joins_badly(more_members: int | None, group: Group, _: random.Random)
     expect_errors(group, "init_weight_transfer_engine", "trainer at 127.0.0.1", "has not joined")
 
 
-async def _trainer_fails(fault: str, group: Group, _: random.Random) -> None:
+@_scenario("trainer-dies")
+async def _dies(group: Group, _: random.Random) -> None:
+    """It dies while it sends."""
+    await _fail_trainer(group, "kill")
+
+
+@_scenario("trainer-vanishes")
+async def _vanishes(group: Group, _: random.Random) -> None:
+    """It dies, and its connections stay open as under NCCL."""
+    await _fail_trainer(group, "vanish")
+
+
+async def _fail_trainer(group: Group, fault: str) -> None:
     transfer = await joined_trainer(group)
     await load_all_ranks(group)
     transfer.tell_trainer("fault", fault)
@@ -98,37 +128,3 @@ async def _trainer_fails(fault: str, group: Group, _: random.Random) -> None:
     # Workers that have left the transfer can take a new trainer's update.
     await expect_health(group, fault == "kill")
     expect_errors(group, "update_weights")
-
-
-def _scenario(
-    name: str, summary: str, cycle: Cycle, *, alone: int | None = None, kills_group: bool = True
-) -> Scenario:
-    return Scenario(
-        name=name,
-        summary=summary,
-        races=(FAULT,),
-        default_cycles=2,
-        cycle=cycle,
-        needs=(Feature.MODEL_RUNNER, Feature.TOKEN_REFERENCE, Feature.FRONT_END, Feature.RESTARTS),
-        least_tp_alone=alone,
-        variant=WEIGHT_TRANSFER,
-        kills_group=kills_group,
-    )
-
-
-TRANSFERS = (
-    _scenario(
-        "transfer", "a trainer updates a running group", _unpaused, alone=1, kills_group=False
-    ),
-    _scenario(
-        "transfer-retried", "it fails on one rank, and is repeated", _raises_then_retried, alone=2
-    ),
-    _scenario("trainer-absent", "the trainer never joins", functools.partial(_joins_badly, None)),
-    _scenario("trainer-size", "it expects one more member", functools.partial(_joins_badly, 1)),
-    _scenario("trainer-dies", "it dies while it sends", functools.partial(_trainer_fails, "kill")),
-    _scenario(
-        "trainer-vanishes",
-        "it dies, and its connections stay open as under NCCL",
-        functools.partial(_trainer_fails, "vanish"),
-    ),
-)
