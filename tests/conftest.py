@@ -5,10 +5,11 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from rankstep.engines.vllm.fixes import read_install  # noqa: E402
 from support import FORK, edited_vllm  # noqa: E402
 
-# Many tests hold large syntax trees, which the default would walk again and again.
-gc.set_threshold(100_000)
+# Many tests hold large syntax trees, which each collection would walk again.
+gc.disable()
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, max_examples=50, deadline=None, database=None
 )
@@ -25,6 +26,13 @@ def pytest_collection_modifyitems(config, items):
         nightly = [item for item in items if item.get_closest_marker("nightly")]
         config.hook.pytest_deselected(items=nightly)
         items[:] = [item for item in items if item not in nightly]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_syntax_trees():
+    """This cache keeps each source that it has read, and pytest collects five times as it ends."""
+    yield
+    read_install.cache_clear()
 
 
 @pytest.fixture(scope="module")

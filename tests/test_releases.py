@@ -21,6 +21,8 @@ from rankstep.patching.shapes import Source
 from rankstep.stress.vllm.scenarios import SCENARIOS
 from support import CHECKOUT, ENVIRONMENTS, MAIN, NEWEST, vllm_folder
 
+pytestmark = pytest.mark.xdist_group("releases")
+
 
 @pytest.fixture(scope="module")
 def sources():
