@@ -232,8 +232,8 @@ def _benchmarks() -> Iterator[Run]:
     for way, topology in (("python", "python"), ("http", "serve")):
         for layout, flags in layouts.items():
             name = f"bench/{NEWEST}/{layout}-{way}"
-            samples, minutes = {"dp2": (60, 6.5), "dp8": (20, 3)}.get(layout, (20, 1.5))
-            words = f"bench --samples {samples} {flags} --topology {topology} --out {OUT}/bench"
+            minutes = {"dp2": 6.5, "dp8": 9}.get(layout, 3.5)
+            words = f"bench --samples 60 {flags} --topology {topology} --out {OUT}/bench"
             yield Run(name, minutes, [f"{_RANKSTEP} {words}"], read_bench, NEWEST, alone=True)
     every = (*registry.ENGINES, DIAGNOSIS)
     command = f"scripts/offline {PYTHON} scripts/bench_overhead.py"

@@ -65,7 +65,7 @@ def test_each_deployment_gets_the_fixes_that_it_needs_and_can_have(tmp_path):
 
 
 @pytest.mark.parametrize("half", [0, 1])
-@pytest.mark.parametrize("first", ["", "pad-dummy"])
+@pytest.mark.parametrize("first", ["", pytest.param("pad-dummy", marks=pytest.mark.nightly)])
 def test_every_mixture_of_the_fixes_serves(first, half, tmp_path):
     """A fix takes those that need it along, so each of these chains can only be cut short."""
     chains = (

@@ -34,7 +34,9 @@ REDUCE, GATHER = "all_reduce|float32|a.py:1 in f", "all_gather|float32|b.py:2 in
         (MAIN, "--stock named-stuck named-update named-half-sent", FAST_BEAT),
         # What is only slow must be judged by the real thresholds.
         (NEWEST, "--tp 2 named-start", {}),
-        (NEWEST, "--cycles 4 awkward-load named-kv-lease", {}),
+        pytest.param(
+            NEWEST, "--cycles 4 awkward-load named-kv-lease", {}, marks=pytest.mark.nightly
+        ),
     ],
 )
 def test_real_hang_is_named_and_slowness_is_not(release, words, beat, tmp_path):
