@@ -241,6 +241,10 @@ class Group:
             self.history.record("waiting")
         return await task
 
+    async def wait_until(self, condition: Callable[[], object], seconds: float) -> bool:
+        """Like `eventually`, for longer than the silence that counts as a hang."""
+        return await self.in_time(eventually(condition, seconds), seconds)
+
     def reached(self, race: str) -> None:
         self.history.record("race", name=race)
 

@@ -151,8 +151,8 @@ async def _blocked_orphan(group: Group, _: random.Random) -> None:
     group.reached(FAULT)
     await group.in_time(group.rpc("meet_peers", **ANY_ERROR), _END_SECONDS)
     expect_errors(group, "rank 0")
-    ending = eventually(lambda: not any(map(group.is_running, processes)), _END_SECONDS)
-    group.expect(await group.in_time(ending, _END_SECONDS), "a process has outlived its job")
+    ended = await group.wait_until(lambda: not any(map(group.is_running, processes)), _END_SECONDS)
+    group.expect(ended, "a process has outlived its job")
 
 
 @_scenario("no-coordinator", least_tp_alone=None)

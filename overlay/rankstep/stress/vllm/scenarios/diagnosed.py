@@ -106,7 +106,7 @@ def _in_step(name: str, what: str, fault: str, *words: str) -> Scenario:
 def _at_start(name: str, what: str, variant: str, *words: str) -> Scenario:
     async def wait(group: Group) -> list[str]:
         mark = Path(layout.START_FAULT)
-        await group.in_time(eventually(mark.exists, _START_SECONDS), _START_SECONDS)
+        await group.wait_until(mark.exists, _START_SECONDS)
         mark.unlink()
         return list(words)
 

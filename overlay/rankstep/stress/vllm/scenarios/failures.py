@@ -256,10 +256,6 @@ async def _local_error(group: Group, rng: random.Random) -> None:
     await group.resume()
 
 
-async def _be_patient(group: Group, condition: Callable[[], object]) -> None:
-    await group.in_time(eventually(condition, _PATIENCE_SECONDS), _PATIENCE_SECONDS)
-
-
 async def _kill(role: str, group: Group, rng: random.Random) -> None:
     # vLLM watches only the engines of the front end's own node.
     rank = rng.choice(
@@ -282,7 +278,7 @@ async def _kill(role: str, group: Group, rng: random.Random) -> None:
     latch.unlink(missing_ok=True)
     reader = group.llm.engine_core.resources.output_queue_task
     # Once the front end has stopped reading answers, patience cannot bring one.
-    await _be_patient(group, lambda: pause.done() or reader.done())
+    await group.wait_until(lambda: pause.done() or reader.done(), _PATIENCE_SECONDS)
     group.expect(not await pause, f"the pause succeeded although the {role} was dead")
     # The RPC in which the rank was held must end too.
     await asyncio.wait([busy])
@@ -315,5 +311,5 @@ async def _idle_node_death(group: Group, _: random.Random) -> None:
     await delivery()
     group.reached("killed-while-idle")
     request = group.open_requests[group.submit(group.dp - 1)]
-    await _be_patient(group, request.done)
+    await group.wait_until(request.done, _PATIENCE_SECONDS)
     await request

@@ -20,7 +20,7 @@ from rankstep.stress.vllm.generators import (
     draw_training_step,
     draw_with_fault,
 )
-from rankstep.stress.vllm.group import Group, eventually
+from rankstep.stress.vllm.group import Group
 from rankstep.stress.vllm.layout import (
     INJECTED,
     PEER_SECONDS,
@@ -308,8 +308,7 @@ async def is_from_server_exit(group: Group, error: str) -> bool:
     if not error.endswith("500: Internal Server Error')"):
         return error.startswith("Unreachable")
     servers = group.processes("vllm serve")
-    ending = eventually(lambda: not all(map(group.is_running, servers)), _FAULT_SECONDS)
-    return await group.in_time(ending, _FAULT_SECONDS)
+    return await group.wait_until(lambda: not all(map(group.is_running, servers)), _FAULT_SECONDS)
 
 
 @scenario(
