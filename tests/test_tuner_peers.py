@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from torch.distributed import HashStore, PrefixStore, TCPStore
+from torch.distributed import FileStore, HashStore, PrefixStore, TCPStore
 
 from rankstep.engines.trtllm.stage import compare_fixes
 from rankstep.tuning.peers import Ballot, Monitor, Peers, RanksDiverged, StoreChannel, Vote
@@ -139,6 +139,21 @@ def test_voters_that_give_up_at_any_moment_agree_on_who_took_part():
     assert len(set.union(*teams.values())) > 2
 
 
+def test_voters_agree_although_a_rank_has_stalled_while_it_sent():
+    store, teams = HashStore(), []
+    first, second, _ = peers_in(store, 3)
+
+    def third_stalls(*_):
+        store.add("log", 1)
+        return True
+
+    def second_votes(*_):
+        teams[:] = teams or [team_of(second, "op", third_stalls)]
+        return True
+
+    assert [team_of(first, "op", second_votes), *teams] == [[0, 1], [0, 1]]
+
+
 class CountingStore:
     def __init__(self, store):
         self.store, self.calls = store, 0
@@ -165,13 +180,57 @@ def test_log_takes_as_few_calls_for_any_size_and_does_not_grow(size):
     assert store.num_keys() <= 2 * size + 1
 
 
-def test_log_does_not_wait_for_a_message_that_is_only_numbered():
-    store = HashStore()
-    sender, reader = (StoreChannel(store, "log", rank, range(2)) for rank in range(2))
-    sender.send(b"first")
-    store.add("log", 1)
-    sender.send(b"third")
-    assert [*reader.receive(), *reader.receive()] == [(0, b"first")]
+class StallingStore(CountingStore):
+    """Runs `meanwhile` once, when its rank has taken a number and has yet to write."""
+
+    def __init__(self, store, meanwhile):
+        super().__init__(store)
+        self.due = [meanwhile]
+
+    def add(self, key, amount):
+        number = self.store.add(key, amount)
+        if amount and self.due:
+            self.due.pop()()
+        return number
+
+
+@pytest.mark.parametrize("kind", ["hash", "file", "tcp"])
+def test_stalled_sender_holds_up_nobody_and_loses_nothing(kind, tmp_path):
+    store, heard = (
+        {
+            "hash": HashStore,
+            "file": lambda: FileStore(str(tmp_path / "store")),
+            "tcp": lambda: TCPStore("127.0.0.1", 0, is_master=True),
+        }[kind](),
+        [],
+    )
+    quick, quiet = (StoreChannel(store, "log", rank, range(3)) for rank in (1, 2))
+
+    def meanwhile():
+        quick.send(b"second")
+        assert list(quiet.receive()) == [(1, b"first")]
+        heard.extend(quick.receive())
+        assert heard == [(1, b"first"), (1, b"second")]
+
+    slow = StoreChannel(StallingStore(store, meanwhile), "log", 0, range(3))
+    quick.send(b"first")
+    slow.send(b"third")
+    heard.extend(quick.receive())
+    assert heard == [(1, b"first"), (1, b"second"), (0, b"third")]
+    assert (list(slow.receive()), list(quiet.receive())) == (heard, heard[1:])
+    for channel in [slow, quick, quiet] * 4:
+        channel.send(b"more")
+        list(channel.receive())
+    assert not any(store.check([f"log/{number}"]) for number in range(4))
+
+
+def test_send_that_has_raised_holds_up_nobody():
+    channel = StoreChannel(StallingStore(HashStore(), lambda: 1 / 0), "log", 0, range(1))
+    with pytest.raises(ZeroDivisionError):
+        channel.send(b"lost")
+    assert list(channel.receive()) == []
+    channel.send(b"next")
+    assert list(channel.receive()) == [(0, b"next")]
 
 
 def test_channel_speaks_while_its_rank_waits_in_the_same_store():

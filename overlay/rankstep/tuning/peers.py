@@ -28,10 +28,15 @@ _LONGEST_STEP = 1.0
 # Above the engine's tags and below MPI's lowest limit. The group's size is added, because a reused
 # worker can meet the same peer in another group.
 _FIRST_TAG = 31_000
+# Stands in a store's log where a message was not written in time.
+_SKIPPED = b"-"
 
 
 class Channel(Protocol):
-    """Carries messages to all ranks, the sender included. No call waits for a rank."""
+    """Carries messages to all ranks, the sender included. No call waits for a rank.
+
+    A sender gets its own messages at its next `receive`, whatever the other ranks do.
+    """
 
     any_thread: bool
     # Whether all ranks get all messages in one order. Those of one sender always keep theirs.
@@ -182,7 +187,7 @@ class Peers:
         self._wait_until(missing, give_up, own.priority)
         if len(came := list(self.heard(vote))) < len(self.ranks):
             self.post({(vote, _CLOSED): came})
-            self.wait((vote, _CLOSED), [self.rank], give_up)
+            self.poll()
         team = next(iter(self.heard((vote, _CLOSED)).values()), came)
         ballots = self.wait(vote, team)
         self._flush(team if self.rank in team else ())
@@ -380,7 +385,11 @@ class MpiChannel:
 
 
 class StoreChannel:
-    """One numbered log in a store of torch's. A rank makes as few calls for 64 peers as for one."""
+    """One numbered log in a store of torch's. A rank makes as few calls for 64 peers as for one.
+
+    A sender takes a number and then writes, and may stall or die in between. A rank whose own
+    message comes later marks such a number as skipped, and its sender has to take another.
+    """
 
     any_thread = is_ordered = True
 
@@ -391,24 +400,34 @@ class StoreChannel:
         # How many messages each rank is known to have read.
         self._read = dict.fromkeys(ranks, 0)
         self._own: deque[int] = deque()
+        self._last_written = -1
 
     def send(self, data: bytes) -> None:
-        self._own.append(self._store.add(self._prefix, 1) - 1)
-        message = pickle.dumps((self._rank, self._read[self._rank], data))
-        self._store.set(self._key(self._own[-1]), message)
+        message, written = pickle.dumps((self._rank, self._read[self._rank], data)), _SKIPPED
+        while written == _SKIPPED:
+            self._own.append(self._store.add(self._prefix, 1) - 1)
+            written = self._store.compare_set(self._key(self._own[-1]), "", message)
+        self._last_written = self._own[-1]
         while self._own[0] < min(self._read.values()):
             self._store.delete_key(self._key(self._own.popleft()))
 
     def receive(self) -> Iterator[tuple[int, bytes]]:
         first = self._read[self._rank]
-        if not self._store.check([self._key(first)]):
+        up_to_own = self._last_written + 1 - first
+        if up_to_own <= 0 and not self._store.check([self._key(first)]):
             return
         keys = list(map(self._key, range(first, self._store.add(self._prefix, 0))))
-        # A number is taken before its message is there, and reading would wait for that.
-        is_whole = len(keys) == 1 or self._store.check(keys)
-        for message in self._store.multi_get(keys if is_whole else keys[:1]):
-            sender, read, data = pickle.loads(message)
+        # Reading would wait for a message that is only numbered.
+        if len(keys) > 1 and not self._store.check(keys):
+            keys = keys[: max(up_to_own, 1)]
+            if len(keys) > 1 and not self._store.check(keys):
+                for key in keys[:-1]:
+                    self._store.compare_set(key, "", _SKIPPED)
+        for message in self._store.multi_get(keys):
             self._read[self._rank] += 1
+            if message == _SKIPPED:
+                continue
+            sender, read, data = pickle.loads(message)
             self._read[sender] = max(read, self._read[sender])
             yield sender, data
 
