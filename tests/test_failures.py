@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from torch.distributed import TCPStore
 
 from rankstep.engines.vllm import failure_log as kinds
 from rankstep.engines.vllm.failure_log import Entry, FailureLog
@@ -71,6 +72,29 @@ def test_what_a_rank_raises_after_it_has_lost_a_peer_is_no_first_cause():
     assert log.trouble == lost
     log.post(death := Entry(kinds.FATAL, 0, "worker 1 of rank 0 has died"))
     assert log.trouble == death
+
+
+@pytest.mark.parametrize("kind", ["tcp", "file"])
+def test_rank_that_stalls_or_dies_while_it_reports_hides_no_other_report(kind, tmp_path):
+    host = TCPStore("127.0.0.1", 0, is_master=True)
+    store = Store.connect(("127.0.0.1", host.port) if kind == "tcp" else (f"{tmp_path}/s",), "")
+    writer, reader = FailureLog(store, 2), FailureLog(store, 2)
+    reader.refresh()
+    stalled = store.add("failures", 1)
+    writer.post(consequence := Entry(kinds.FATAL, 0, "a consequence", LOST))
+    reader.refresh()
+    assert reader.trouble == consequence
+    store.put(f"failures/{stalled}", stalled, *(cause := Entry(kinds.FATAL, 1, "the cause", "x")))
+    reader.refresh()
+    assert reader.trouble == cause
+
+
+def test_reading_the_log_does_not_make_its_file_grow(tmp_path):
+    log = FailureLog(Store.connect((str(file := tmp_path / "store"),), ""), 1)
+    log.post(Entry(kinds.STUCK, 0, "stuck"))
+    size = file.stat().st_size
+    log.refresh()
+    assert (log.trouble.summary, file.stat().st_size) == ("stuck", size)
 
 
 def test_log_has_a_bounded_number_of_keys_and_a_late_reader_gets_its_end():

@@ -48,7 +48,8 @@ class FailureLog:
     """One process's view of the log. The entries take turns on a fixed number of keys."""
 
     def __init__(self, store: Store | None, ranks: int) -> None:
-        self.store, self._keys, self._next = store, _KEYS_FOR_EACH_RANK * ranks, 1
+        self.store, self._keys, self._last = store, _KEYS_FOR_EACH_RANK * ranks, 0
+        self._unread: list[int] = []
         self.raised: dict[tuple[int, str], Entry] = {}
         self._troubles: dict[int, Entry] = {}
         self._fatal: list[Entry] = []
@@ -64,14 +65,19 @@ class FailureLog:
         self.store.read(self._key(number))
 
     def refresh(self) -> None:
-        """One round trip, unless there are new entries."""
-        while self.store and (records := self.store.read(self._key(self._next))):
-            number, *entry = records[0]
-            if number < self._next:
-                return
-            if number == self._next:
-                self.take(Entry(*entry))
-            self._next += 1
+        """One round trip, unless there are new entries.
+
+        A writer may stall or die between its number and its entry, so each is read by itself.
+        """
+        if store := self.store:
+            known, self._last = self._last, store.count("failures")
+            self._unread += range(known + 1, self._last + 1)
+            for due in list(self._unread):
+                [[number, *entry]] = store.read(self._key(due)) or [[0]]
+                if number >= due:
+                    self._unread.remove(due)
+                if number == due:
+                    self.take(Entry(*entry))
 
     def take(self, entry: Entry) -> None:
         if entry.kind == RAISED:

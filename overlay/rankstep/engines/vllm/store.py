@@ -69,6 +69,10 @@ class Store:
     def add(self, key: str, amount: int) -> int:
         return int(self._call("add", key, amount))
 
+    def count(self, key: str) -> int:
+        """What has been added so far. Adding 0 would make a store's file grow."""
+        return int(self._call("compare_set", key, "0", "0"))
+
     def delete(self, key: str) -> None:
         self._call("delete_key", key)
 
