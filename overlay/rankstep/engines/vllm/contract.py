@@ -258,7 +258,9 @@ _NAME_FAILURES = (
     Presence(
         f"{CLIENT}:AsyncMPClient", "output_queue_task= engine_dead= coordinator= EngineDeadError()"
     ),
-    Presence(_LLM, "engine_core= output_processor= propagate_error() add_request check_health"),
+    Presence(
+        _LLM, "engine_core= output_processor= propagate_error() add_request check_health dead_error"
+    ),
 )
 _WHOLE_UPDATES = (
     # An engine without waves reads its input before each step.
