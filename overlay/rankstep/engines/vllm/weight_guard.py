@@ -95,3 +95,9 @@ def refuse_resume(faults: Sequence[Sequence[str] | None]) -> None:
 
 def error_of(fault: Sequence[str]) -> RuntimeError:
     return RuntimeError(f"rankstep: {fault[1]}: {fault[2]}")
+
+
+def fatal_error_of(fault: Sequence[str]) -> RuntimeError:
+    """It names no repair, since none could reach a rank that is in the forward."""
+    cause = f"{fault[1]}: {fault[2].removesuffix(_REPAIRS[fault[0]])}".rstrip(".: ")
+    return RuntimeError(f"rankstep: {cause}. A peer has begun a forward, so start the job again")

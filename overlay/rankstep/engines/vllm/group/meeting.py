@@ -9,7 +9,7 @@ from collections.abc import Generator
 from typing import Any
 
 from rankstep.engines.vllm.store import BRIEF_SECONDS, Row, Store, wait_until
-from rankstep.engines.vllm.weight_guard import WeightGuard, error_of
+from rankstep.engines.vllm.weight_guard import WeightGuard, fatal_error_of
 
 # How soon ranks that hold back a forward meet again, if nothing has changed on their own side.
 _HOLD_SECONDS = 0.1
@@ -143,8 +143,7 @@ class ForwardCheck:
         is_uneven = can_hold and self._weights.awaits_other_servers(all_weights)
         faults = [] if is_uneven else self._weights.judge(all_weights)
         if faults and not can_hold:
-            # No repair could reach the rank that is in the forward.
-            raise error_of(faults[0])
+            raise fatal_error_of(faults[0])
         self.is_due = is_uneven or bool(faults)
         self.skips_forward = self.is_due and not any(work for work, _ in meetings.details)
         if self.is_due and not self.skips_forward:
