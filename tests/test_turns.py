@@ -1,6 +1,7 @@
 """The real ordering code, with a fake store and fake engines, on seeded schedules."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -442,3 +443,40 @@ def test_store_does_not_grow(under_load):
             for call in (("collective_rpc", "local"), PAUSES[2], ("resume_scheduler",)):
                 group.join(group.call(*call))
         assert len(group.store.values) <= 3 * 2 * 16
+
+
+SHUTTING_DOWN = SimpleNamespace(name="SHUTTING_DOWN")
+
+
+@many_schedules
+@given(shapes)
+def test_rpc_runs_on_all_ranks_or_none_while_one_shuts_down(shape):
+    with simulate(**shape) as group:
+        group.request(0, ENDLESS)
+        group.until(lambda: group.engines[0].forwards)
+        group.engines[-1].shutdown_state = SHUTTING_DOWN
+        call = group.call("collective_rpc", "update", "w")
+        errors = group.join(call)
+        runs = sum(call in dict(engine.ran) for engine in group.engines)
+        assert (runs, len(errors)) in [(group.size, 0), (0, group.size)]
+        assert all("shutting down" in error for error in errors)
+
+
+def test_rank_that_shuts_down_runs_no_forward_before_its_peer_has_ended_the_load():
+    with simulate(0) as group:
+        quick, slow = group.engines
+        load = quick.collective_rpc
+
+        def load_and_get_sigterm(*args):
+            load(*args)
+            quick.shutdown_state = SHUTTING_DOWN
+
+        quick.collective_rpc = load_and_get_sigterm
+        slow.collective_rpc = lambda *_: group.scheduler.sleep(1)
+        group.request(0, ENDLESS)
+        group.until(lambda: quick.forwards)
+        call = group.call("collective_rpc", "local", "w")
+        group.wait(0.5)
+        assert quick.forwards == dict(quick.ran)[call]
+        assert not group.join(call)
+        group.until(lambda: quick.forwards > dict(quick.ran)[call] + 2)

@@ -166,9 +166,17 @@ class Engine:
             self._finish(request, "aborted")
         else:
             _, number, method, args = request
+            if self._reject_utility_in_shutdown(number):
+                return
             if method != "is_scheduler_paused" and method != "wake_up":
                 self.ran.append((number, self.forwards))
             self._answer(number, lambda: getattr(self, method)(*args))
+
+    def _reject_utility_in_shutdown(self, number):
+        if is_ending := hasattr(self, "shutdown_state"):
+            answer = SimpleNamespace(call_id=number, failure_message="Server shutting down")
+            self.group.hear(self.dp_rank, SimpleNamespace(utility_output=answer))
+        return is_ending
 
     def _answer(self, number, compute):
         try:

@@ -104,6 +104,8 @@ _TAKE_TURNS = (
         f"{DP_ENGINE}._invoke_utility_method",
         "get_result() add_done_callback() UtilityResult() failure_message= enqueue_output() return",
     ),
+    # From 0.18 one method turns calls away during a shutdown.
+    Presence(f"{_ENGINE}._handle_client_request", "_reject_utility_in_shutdown()"),
     # Every callback of the idle engine is run.
     Order(
         f"{_ENGINE}._notify_idle_state_callbacks",

@@ -21,17 +21,17 @@ class Agenda:
         self.is_open = True
         # Whether it last opened within a wave, so that every rank is running.
         self.in_wave = False
-        # That of the last call.
-        self.slot = ""
+        # The last call's slot, and whether the rank that wrote it was shutting down.
+        self.slot, self.is_refused = "", False
         self._closed_at = self._first_offer = 0
         # The step past which this rank will not go without another look at the store.
         self._offer: int | None = None
         self._agreed: int | None = None
 
-    def next_call(self, own: str, step: int) -> str:
+    def next_call(self, own: str, step: int, *, refuses: bool = False) -> str:
         """Propose a call, or "" to close. Return what holds for all."""
         self.slot = self._row.key
-        [chosen] = self._store.begin(self.slot, own)
+        chosen, self.is_refused = self._store.begin(self.slot, own, refuses)
         self._row.advance()
         self.is_open, self._closed_at = bool(chosen), step
         return str(chosen)

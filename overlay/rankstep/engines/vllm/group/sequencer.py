@@ -123,7 +123,8 @@ class Sequencer:
         has_requests = core.scheduler.has_unfinished_requests()
         if not head and (not self._engine.has_work or check.is_holding(has_requests)):
             return False
-        chosen = agenda.next_call((head.ticket or head.method) if head else "", core.step_counter)
+        own = (head.ticket or head.method) if head else ""
+        chosen = agenda.next_call(own, core.step_counter, refuses=self._engine.is_shutting_down)
         # In a wave, the outcomes of an RPC with a ticket decide.
         is_decided_later = agenda.in_wave and "@" in chosen and kind_of(chosen) is Kind.RPC
         if kind_of(chosen) in _CHECKED_KINDS and not is_decided_later:
@@ -190,7 +191,7 @@ class Sequencer:
 
     def _await_due_call(self, ticket: str) -> None:
         if call := next((message for message in self._queue if message.ticket == ticket), None):
-            call.slot = self._agenda.slot
+            call.slot, call.is_refused = self._agenda.slot, self._agenda.is_refused
             # It passes other front ends' messages, but none of its own front end's.
             ahead = self._queue[: self._queue.index(call) + 1]
             for message in ahead:

@@ -49,6 +49,8 @@ class Message:
     # Whether the group has given it its place in the order, and the slot of that place.
     placed: bool = False
     slot: str = ""
+    # Whether the rank that gave it that place was shutting down.
+    is_refused: bool = False
     is_direct: bool = False
     answered: bool = False
     arrived: float = field(default_factory=lambda: time.monotonic())
@@ -140,13 +142,19 @@ class Turns:
             message.upstream(message.request)
         elif message.method == SHARE_OUTCOME:
             self._share_outcome(message.slot, self._direct_call)
+        elif message.kind is Kind.RPC and message.is_refused:
+            engine.refuse(message.request, "Server shutting down")
         else:
             is_shared_rpc = message.kind is Kind.RPC and bool(message.slot or message.is_direct)
             if is_shared_rpc:
                 engine.calls.wait_for_device(WAIT_FOR_FORWARDS, non_block=True)
             # So that no later error, such as a lost store, answers it again.
             message.answered = True
-            call = engine.run_call(message.upstream, message.request, is_shared=is_shared_rpc)
+            # SIGTERM reaches each rank at its own time, and an RPC must run on all or on none.
+            is_agreed = is_shared_rpc and not message.is_direct
+            accepts = {"_reject_utility_in_shutdown": lambda *_: False} if is_agreed else {}
+            with overriding(core, **accepts):
+                call = engine.run_call(message.upstream, message.request, is_shared=is_shared_rpc)
             if message.is_direct:
                 self._direct_call = call
                 self.check.make_due()
@@ -185,11 +193,15 @@ class Turns:
             outcomes.update(self.agenda.read_outcomes(slot))
             absent = [str(rank) for rank in range(self._size) if rank not in outcomes]
             call.awaited = f"rank {', '.join(absent[:8])}" if call.error and absent else ""
-            return not absent or engine.is_shutting_down
+            return not absent
 
         # A slow peer's call is no silence of the trainer's.
         call.has_returned = False
-        wait_until(all_have_ended, None)
+        wait_until(lambda: all_have_ended() or engine.is_shutting_down, None)
+        # Requests that are drained must not run on weights that a peer may lack.
+        drains = engine.is_shutting_down and engine.has_work and not call.error
+        if drains and not wait_until(all_have_ended, engine.peer_timeout):
+            raise SystemExit
         call.has_returned = True
         if all(waits for _, waits in outcomes.values()):
             self.check.make_due()

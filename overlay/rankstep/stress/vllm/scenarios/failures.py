@@ -185,6 +185,23 @@ async def _forward_during_update(group: Group, _: random.Random) -> None:
     await group.resume()
 
 
+@failure("update-during-shutdown", era=Era(since=Change.SHUTDOWN_DRAINS))
+async def _update_during_shutdown(group: Group, rng: random.Random) -> None:
+    """SIGTERM has reached only one rank; all ranks must take each update, or none."""
+    await load_all_ranks(group)
+    group.signal(group.processes("engine", rng.randrange(group.dp))[0], signal.SIGTERM)
+    await delivery()
+    with Sightings(group) as seen:
+        for _ in range(12):
+            await group.update(method="load_version_alone", may_fail_with="shutting down")
+        await delivery()
+        taken = [seen.on(rank).count("update") for rank in range(group.dp)]
+    if group.errors:
+        group.reached(FAULT)
+    group.expect(len(set(taken)) == 1, f"the ranks have taken {taken} updates")
+    await asyncio.gather(*map(group.abort, list(group.open_requests)))
+
+
 @failure("unfinished-update", least_tp_alone=1, needs=_LIGHT, era=Era(since=Change.UPDATE_STAGED))
 async def _unfinished_update(group: Group, _: random.Random) -> None:
     """An update is never finished; requests must fail and say so, until it is."""
