@@ -480,3 +480,14 @@ def test_rank_that_shuts_down_runs_no_forward_before_its_peer_has_ended_the_load
         assert quick.forwards == dict(quick.ran)[call]
         assert not group.join(call)
         group.until(lambda: quick.forwards > dict(quick.ran)[call] + 2)
+
+
+@many_schedules
+@given(voting_shapes)
+def test_peers_of_a_rank_that_cannot_wake_name_that_rank(shape):
+    with simulate(**shape) as group:
+        group.join(group.call("sleep", 1, "keep"))
+        group.engines[1].wake_failures = 1
+        errors = group.join(group.call("wake_up"))
+        assert len(errors) == group.size
+        assert "has raised on rank 1: no room" in errors[0]

@@ -279,8 +279,8 @@ class Turns:
             with overriding(core, resume_scheduler=lambda: None):
                 result = core.wake_up(*call.args)
         except Exception as error:
-            # The caller hears whichever rank answers first, so all tell it the cause.
-            self._wake_error = str(error)
+            # The caller hears whichever rank answers first, so all tell it who and why.
+            self._wake_error = f"wake_up has raised on rank {self._rank}: {error}"
             self.meetings.refuse(call.ticket, self._wake_error)
             raise
         self._wake_error = ""
