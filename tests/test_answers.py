@@ -1,17 +1,11 @@
 """Calls that stock loses or answers falsely, and the Rust front end. `--all` has the group's."""
 
-import asyncio
 import json
-import os
 
 import pytest
 
 from rankstep.engines.vllm.group.turns import Message
 from rankstep.engines.vllm.rust_front_end import Tickets
-from rankstep.stress.vllm.group import Group
-from rankstep.stress.vllm.layout import Layout
-from rankstep.stress.vllm.scenarios import plans
-from rankstep.stress.vllm.servers import HttpError
 from support import NEWEST, rankstep
 
 
@@ -49,26 +43,6 @@ def test_unpaused_rpc_ends_behind_the_rust_front_end(tmp_path):
 def test_fault_reaches_the_clients_of_every_server_by_name(topology, plan, tmp_path):
     words = "explore-faults", "--topology", topology, "--plan", plan, "--cycles", 1
     assert [*verdicts(*words, release=NEWEST, folder=tmp_path).values()] == ["holds"]
-
-
-@pytest.mark.parametrize(
-    ("text", "has_exited", "is_excused"),
-    [
-        ("Internal Server Error", True, True),
-        ("Internal Server Error", False, False),
-        ('{"error": "the engine is dead"}', True, False),
-    ],
-)
-def test_only_an_exiting_server_may_answer_without_a_cause(
-    text, has_exited, is_excused, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(plans, "_FAULT_SECONDS", 0)
-    # No process id reaches 2**23.
-    server = {"role": "vllm serve", "pid": 2**23 if has_exited else os.getpid()}
-    group = Group([], Layout("serve"), tmp_path / "history.jsonl", [server])
-    error = repr(HttpError(f"/resume answered 500: {text}", 500))
-    assert asyncio.run(plans.is_from_server_exit(group, error)) == is_excused
-    group.history.close()
 
 
 def test_engines_give_equal_tickets_to_calls_that_arrive_in_different_orders():

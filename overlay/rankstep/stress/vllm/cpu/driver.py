@@ -10,6 +10,7 @@ import asyncio
 import gc
 import importlib
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -98,6 +99,8 @@ def _become_cluster_member() -> None:
     # The parent may have died before that took effect.
     if os.getsid(os.getppid()) != os.getsid(0):
         os._exit(1)
+    # As under spawn. Or `vllm serve` would take a SIGTERM to its forked engine for its own.
+    signal.set_wakeup_fd(-1)
     probe.install(_SCRATCH)
 
 

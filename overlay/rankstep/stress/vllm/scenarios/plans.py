@@ -249,7 +249,7 @@ async def _explore_fault(group: Group, plan: list[Step]) -> None:
     while not (performing.done() or Path(STRUCK).exists()):
         await asyncio.wait([performing], timeout=0.1)
     await group.in_time(performing, _FAULT_SECONDS)
-    await _judge_errors(group, next((step.argument for step in plan if step.verb == "fault"), ""))
+    _judge_errors(group, next((step.argument for step in plan if step.verb == "fault"), ""))
     await group.in_time(_repair(group, transfer), _FAULT_SECONDS)
 
 
@@ -280,7 +280,7 @@ def _errors(group: Group) -> list[str]:
     return [error for error in group.errors if not re.search(excused, error)]
 
 
-async def _judge_errors(group: Group, fault: str) -> None:
+def _judge_errors(group: Group, fault: str) -> None:
     kind, _, where = fault.partition(".")
     errors, has_struck = _errors(group), Path(STRUCK).exists()
     if has_struck:
@@ -297,18 +297,10 @@ async def _judge_errors(group: Group, fault: str) -> None:
         number, *method = where.split(".")
         words.append(f"rank {int(number) // group.layout.tp if method else number}")
     for error in errors if where not in ("coordinator", "front-end") else ():
-        has_excuse = re.search(r"rank \d", error) or await is_from_server_exit(group, error)
-        group.expect(has_excuse, f"an error names no rank: {error}")
+        # `vllm serve` ends with its engines.
+        group.expect(re.search(r"rank \d|^Unreachable", error), f"an error names no rank: {error}")
     is_named = any(all(re.search(word, error) for word in words) for error in errors)
     group.expect(is_named, f"no error has {words}: {errors[:3]}")
-
-
-async def is_from_server_exit(group: Group, error: str) -> bool:
-    """`vllm serve` ends with its engines. Its last answers are uvicorn's, and have no text."""
-    if not error.endswith("500: Internal Server Error')"):
-        return error.startswith("Unreachable")
-    servers = group.processes("vllm serve")
-    return await group.wait_until(lambda: not all(map(group.is_running, servers)), _FAULT_SECONDS)
 
 
 @scenario(
