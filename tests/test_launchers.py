@@ -25,8 +25,8 @@ def summary_of(process, folder):
 def assert_both_ranks_ran_the_overlay(folder):
     records = [read_record(path) for path in (folder / "run/overlay/records").glob("*.rank")]
     assert sorted(record["rank"] for record in records) == [0, 1]
-    # A rank that is killed writes no last record, so its count lacks the last calls.
-    assert all("take-turns" in r["fixes"] and r["now"]["facts"]["rpcs"] > 0 for r in records)
+    # Two RPCs come before the updates. A killed rank's record lacks the last half second.
+    assert all("take-turns" in r["fixes"] and r["now"]["facts"]["rpcs"] > 2 for r in records)
 
 
 @pytest.mark.engine
